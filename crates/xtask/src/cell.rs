@@ -76,9 +76,14 @@ impl Cell {
             "system": format!("{}-linux", self.platform),
             "cuda": gpu.map(|gpu| &gpu.toolkit.version),
             "nccl": gpu.map(|gpu| &gpu.nccl),
-            "sms": gpu.map_or(&[][..], |gpu| &gpu.sms),
+            "sms": self.sms(),
             "profile": self.profile(),
         })
+    }
+
+    /// The SMs, of which the CPU cell has none.
+    pub fn sms(&self) -> &[u32] {
+        self.gpu.as_ref().map_or(&[], |gpu| &gpu.sms)
     }
 
     pub fn require_gpu(&self) -> Result<&Gpu> {

@@ -39,9 +39,9 @@ fn pip_download(pin: &Pin, folder: &Path) -> Result<()> {
     let [package, version, _, _, tags] = parts[..] else { anyhow::bail!("that is not a wheel's name") };
     let platform = tags.split('.').next().unwrap_or(tags);
     process::progress("Downloading", format_args!("{package} {version}, under NVIDIA's licence"));
-    let mut pip = process::python();
-    pip.args(["-m", "pip", "download", "--no-deps", "--no-cache-dir", "--only-binary=:all:"]);
-    pip.args(["--disable-pip-version-check", "--platform", platform, "--dest"]).arg(folder);
+    let mut pip = process::pip("download");
+    pip.args(["--no-deps", "--no-cache-dir", "--only-binary=:all:"]);
+    pip.args(["--platform", platform, "--dest"]).arg(folder);
     process::run(pip.arg(format!("{package}=={version}")))
 }
 

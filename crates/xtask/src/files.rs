@@ -1,5 +1,6 @@
 //! File operations whose errors name the file.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -56,6 +57,24 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
         .with_context(|| format!("cannot list {}", folder.display()))?;
     paths.sort();
     Ok(paths)
+}
+
+/// The files at or under `root/relative`, as sorted paths from `root`. An absent path has none.
+pub fn walk(root: &Path, relative: &str) -> Result<Vec<String>> {
+    let path = root.join(relative);
+    if !path.is_dir() {
+        return Ok(Vec::from_iter(path.exists().then(|| relative.into())));
+    }
+    let mut found = Vec::new();
+    for entry in list(&path)? {
+        found.extend(walk(root, &Path::new(relative).join(name(&entry)).to_string_lossy())?);
+    }
+    Ok(found)
+}
+
+/// The SHA-256 of each of these files under `root`.
+pub fn hashes(root: &Path, paths: Vec<String>) -> Result<BTreeMap<String, String>> {
+    paths.into_iter().map(|path| sha256_of_file(&root.join(&path)).map(|hash| (path, hash))).collect()
 }
 
 pub fn name(path: &Path) -> String {

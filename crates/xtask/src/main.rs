@@ -1,16 +1,26 @@
 //! The one builder of cells. `cargo xtask` runs it after downloading with pip, and the flake runs its
 //! steps in the sandbox.
 
+mod auto;
+mod batch;
+mod build;
 mod cache;
 mod cell;
+mod check;
 mod download;
 mod files;
+mod host;
 mod kernels;
+mod manifest;
 mod matrix;
 mod nvrtc;
 mod pack;
 mod pin;
 mod process;
+mod support;
+mod test;
+mod tree;
+mod wheel;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -20,17 +30,39 @@ use clap::Parser;
 
 use cache::Cache;
 use cell::{Cell, THIS_PLATFORM};
+use host::Host;
 use matrix::{Library, Matrix};
 
 /// Builds and checks warpcell's cells.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build a cell and check its kernels
+    Build {
+        /// A name such as cuda124-sm90 or cpu, or `auto` for this machine's GPU and driver
+        cell: String,
+        /// Where the cell's tree goes [default: target/cells/CELL]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Build the default cell, then run the Rust and Python tests against it
+    Test,
+    /// Build and check many cells, and print a table. Run it again to resume
+    Matrix {
+        /// Names, in which `*` stands for anything [default: cpu, and one cell for each CUDA and SM]
+        cells: Vec<String>,
+        /// The folder for the cells' trees [default: target/cells]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
     /// List the named cells that this platform builds
     Cells {
         /// Print every platform's cells, as the flake's `lib.cells` has them
         #[arg(long)]
         json: bool,
+        /// Print the support table of docs/cells.md
+        #[arg(long, conflicts_with = "json")]
+        table: bool,
     },
     /// Compile only a cell's kernel packs, into DIR/share/warpcell
     Pack {
@@ -44,8 +76,26 @@ enum Task {
     Fetch { cell: String, library: Library },
     /// Write the wheels' names and hashes to matrix/pins.toml
     Pin,
+    /// The flake's step that runs the full suite on a cell's packs
+    #[command(hide = true)]
+    Suite(Step),
+    /// The flake's step that assembles a cell's tree and checks it
+    #[command(hide = true)]
+    Stage(Step),
     #[command(hide = true)]
     Nvrtc { compiler: PathBuf, folder: PathBuf },
+}
+
+#[derive(clap::Args)]
+struct Step {
+    cell: String,
+    #[command(flatten)]
+    host: Host,
+    /// The outputs of the earlier steps
+    #[arg(long, num_args = 0..)]
+    parts: Vec<PathBuf>,
+    #[arg(long)]
+    out: PathBuf,
 }
 
 /// The checkout that xtask was started in.
@@ -64,7 +114,11 @@ impl Workspace {
     }
 
     fn cell(&self, name: &str) -> Result<Cell> {
-        self.matrix.cell(name, THIS_PLATFORM)
+        if name == "auto" { auto::cell(&self.matrix) } else { self.matrix.cell(name, THIS_PLATFORM) }
+    }
+
+    fn cells_folder(&self) -> PathBuf {
+        self.root.join("target/cells")
     }
 }
 
@@ -74,11 +128,28 @@ fn run(task: Task) -> Result<()> {
     }
     let workspace = &Workspace::open()?;
     match task {
-        Task::Cells { json: true } => {
+        Task::Build { cell, out } => {
+            let cell = workspace.cell(&cell)?;
+            let out = out.unwrap_or_else(|| workspace.cells_folder().join(cell.name()));
+            let counts = build::cell(workspace, &cell, &out)?;
+            build::print_next_steps(&cell, &out, counts);
+        }
+        Task::Test => test::run(workspace)?,
+        Task::Matrix { cells, out } => {
+            batch::run(workspace, &cells, &out.unwrap_or(workspace.cells_folder()))?
+        }
+        Task::Suite(Step { cell, host, parts, out }) => {
+            check::full_suites(workspace, &workspace.cell(&cell)?, &host, &parts, &out)?;
+        }
+        Task::Stage(Step { cell, host, parts, out }) => {
+            build::stage(workspace, &workspace.cell(&cell)?, &host, &parts, &out)?;
+        }
+        Task::Cells { table: true, .. } => print!("{}", support::table(&workspace.matrix)),
+        Task::Cells { json: true, .. } => {
             let cells: Vec<_> = workspace.matrix.cells().iter().map(Cell::to_json).collect();
             println!("{}", serde_json::to_string_pretty(&cells)?);
         }
-        Task::Cells { json: false } => {
+        Task::Cells { .. } => {
             for cell in workspace.matrix.cells_on(THIS_PLATFORM) {
                 println!("{}", cell.name());
             }

@@ -109,6 +109,7 @@ impl<'a> Compiler<'a> {
         let mut options = vec![target, "--std=c++17".into(), "--ptxas-options=-v".into()];
         // From 12.9 NVRTC has a cache of its own, whose hits have no ptxas log and prove nothing.
         options.extend((toolkit.number() >= 129).then(|| "--no-cache".into()));
+        options.extend((toolkit.number() >= 128).then(|| "--Wno-deprecated-gpu-targets".into()));
         options.extend(cell.debug.then(|| "--generate-line-info".into()));
         let folder = download::library(workspace, cell, Library::Nvrtc)?;
         Ok(Self { workspace, folder, hash: &cell.pin(&workspace.matrix, Library::Nvrtc)?.sha256, options })
