@@ -109,7 +109,6 @@ impl<'a> Compiler<'a> {
         let mut options = vec![target, "--std=c++17".into(), "--ptxas-options=-v".into()];
         // From 12.9 NVRTC has a cache of its own, whose hits have no ptxas log and prove nothing.
         options.extend((toolkit.number() >= 129).then(|| "--no-cache".into()));
-        options.extend((toolkit.number() >= 128).then(|| "--Wno-deprecated-gpu-targets".into()));
         options.extend(cell.debug.then(|| "--generate-line-info".into()));
         let folder = download::library(workspace, cell, Library::Nvrtc)?;
         Ok(Self { workspace, folder, hash: &cell.pin(&workspace.matrix, Library::Nvrtc)?.sha256, options })
@@ -151,7 +150,9 @@ impl<'a> Compiler<'a> {
             ensure!(has_entry, "it has no `extern \"C\" __global__` function called KERNEL_NAME");
             process::progress("Compiled", format_args!("{name} ({place}, {:.1?})", start.elapsed()));
             let log = files::read_text(&folder.join(nvrtc::LOG))?;
-            if log.contains("warning") || log.contains("Performance Loss") {
+            // The matrix has old SMs on purpose, so NVRTC's own notice about them is no news.
+            let warns = |line: &str| line.contains("warning") && !line.contains("Architectures prior to");
+            if log.lines().any(warns) || log.contains("Performance Loss") {
                 eprintln!("{}", log.trim_end());
             }
             Ok(())
