@@ -51,6 +51,9 @@ enum Task {
     Matrix {
         /// Names, in which `*` stands for anything [default: cpu, and one cell for each CUDA and SM]
         cells: Vec<String>,
+        /// Take the covering set that CI builds
+        #[arg(long, conflicts_with = "cells")]
+        covering: bool,
         /// The folder for the cells' trees [default: target/cells]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -135,7 +138,8 @@ fn run(task: Task) -> Result<()> {
             build::print_next_steps(&cell, &out, counts);
         }
         Task::Test => test::run(workspace)?,
-        Task::Matrix { cells, out } => {
+        Task::Matrix { cells, covering, out } => {
+            let cells = if covering { workspace.matrix.covering.clone() } else { cells };
             batch::run(workspace, &cells, &out.unwrap_or(workspace.cells_folder()))?
         }
         Task::Suite(Step { cell, host, parts, out }) => {

@@ -114,6 +114,10 @@ pub type Pins = BTreeMap<String, BTreeMap<String, BTreeMap<String, Pin>>>;
 #[serde(deny_unknown_fields)]
 pub struct Matrix {
     pub default: DefaultCell,
+    pub covering: Vec<String>,
+    /// Only the flake needs these listed.
+    #[serde(rename = "later_minors")]
+    _later_minors: Vec<u32>,
     pub platforms: BTreeMap<String, Vec<String>>,
     pub sm_sets: Vec<Vec<u32>>,
     pub unavailable: Unavailable,

@@ -39,6 +39,9 @@ pub struct Options {
     /// Print each kernel's registers, spills and stack, and where its PTX and cubin are
     #[arg(long)]
     stats: bool,
+    /// How many kernels to compile at once [default: one a core]
+    #[arg(long, short)]
+    jobs: Option<NonZero<usize>>,
 }
 
 /// The paths in a tree of the packs for one SM, the users' first.
@@ -63,7 +66,7 @@ pub fn compile(workspace: &Workspace, cell: &Cell, options: &Options, out: &Path
         let compiler = Compiler::new(workspace, cell, sm)?;
         let summary = format!("{} kernels for sm_{target} with NVRTC {}", kernels.len(), toolkit.nvrtc);
         process::progress("Packing", summary);
-        let folders = compiler.compile_all(&kernels)?;
+        let folders = compiler.compile_all(&kernels, options.jobs)?;
         check_resources(&kernels, &folders, options.stats, cell.debug)?;
         for ((_, probe, kind), path) in PACKS.into_iter().zip(paths(toolkit, sm)) {
             let members = kernels.iter().zip(&folders).filter(|(kernel, _)| kernel.probe == probe);
@@ -115,7 +118,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// Each kernel's folder in the cache. The first failure stops the rest from starting.
-    fn compile_all(&self, kernels: &[Kernel]) -> Result<Vec<PathBuf>> {
+    fn compile_all(&self, kernels: &[Kernel], jobs: Option<NonZero<usize>>) -> Result<Vec<PathBuf>> {
         let results: Vec<_> = kernels.iter().map(|_| OnceLock::new()).collect();
         let next = AtomicUsize::new(0);
         let work = || {
@@ -129,7 +132,9 @@ impl<'a> Compiler<'a> {
             }
         };
         thread::scope(|scope| {
-            for _ in 0..thread::available_parallelism().map_or(1, NonZero::get) {
+            for _ in
+                0..jobs.or(thread::available_parallelism().ok()).map_or(1, NonZero::get).min(kernels.len())
+            {
                 scope.spawn(work);
             }
         });

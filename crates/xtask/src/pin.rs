@@ -67,3 +67,36 @@ fn find_pins(matrix: &Matrix, index_page: impl Fn(&str) -> Result<String>) -> Re
     }
     Ok(pins)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    /// An index page with the pinned wheels, among others that must not be taken for them.
+    fn page(pins: &Pins, package: &str) -> String {
+        let link =
+            |file: &str, hash: &str| format!("<a href=\"../../files/{file}#sha256={hash}\">{file}</a>\n");
+        let mut page = String::new();
+        for Pin { file, sha256 } in pins[package].values().flat_map(|platforms| platforms.values()) {
+            for decoy in [file.replace("-py3", ".post1-py3"), file.replace("manylinux", "macosx")] {
+                page += &link(&decoy, &"0".repeat(64));
+            }
+            page += &link(file, sha256);
+        }
+        page
+    }
+
+    #[test]
+    fn the_pins_are_what_the_axes_ask_for() {
+        let mut matrix = Matrix::load(Path::new("../..")).unwrap();
+        let pins = std::mem::take(&mut matrix.pins);
+        assert_eq!(find_pins(&matrix, |package| Ok(page(&pins, package))).unwrap(), pins);
+        assert_eq!(matrix.cells().len(), 6, "with no pins, only the CPU cells exist");
+
+        matrix.cuda[0].nvrtc = "11.8.1".into();
+        let error = find_pins(&matrix, |package| Ok(page(&pins, package))).unwrap_err();
+        assert!(error.to_string().contains("11.8.1, which has no wheel"));
+    }
+}

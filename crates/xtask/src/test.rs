@@ -11,6 +11,8 @@ use crate::cell::Cell;
 use crate::check::Counts;
 use crate::{Workspace, build, files, process, wheel};
 
+const CARGO_SUMMARY: &str = r"(?m)^test result: .*";
+const PYTEST_SUMMARY: &str = r"(?m)^=+ \d+ \w+.* in [\d.]+s.*";
 const PYTHON_REQUIREMENTS: [&str; 2] = ["numpy>=2", "pytest>=8"];
 
 pub fn run(workspace: &Workspace) -> Result<()> {
@@ -24,10 +26,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     let mut cargo = process::cargo(&workspace.root);
     cargo.args(["test", "--release", "--workspace", "--no-fail-fast"]);
     let mut total = Counts::default();
-    for (mut command, summary) in [
-        (cargo, r"(?m)^test result: .*"),
-        (pytest(workspace, &cell, &tree)?, r"(?m)^=+ \d+ \w+.* in [\d.]+s.*"),
-    ] {
+    for (mut command, summary) in [(cargo, CARGO_SUMMARY), (pytest(workspace, &cell, &tree)?, PYTEST_SUMMARY)]
+    {
         let (success, output) =
             process::tee(command.env("WARPCELL_CELL", &tree).env("WARPCELL_XTASK", &xtask))?;
         total += count(&output, summary, success)?;
@@ -73,4 +73,25 @@ fn count(output: &str, summary: &str, success: bool) -> Result<Counts> {
     }
     counts.failed = counts.failed.max((!success).into());
     Ok(counts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn summaries_add_up_and_a_crash_is_a_failure() {
+        let cargo = "7 passed in a test's own output\ntest result: ok. 3 passed; 0 failed; 1 ignored\n\
+                     test result: FAILED. 4 passed; 2 failed; 0 ignored\n";
+        assert_eq!(count(cargo, CARGO_SUMMARY, false).unwrap().to_string(), "7 passed, 2 failed, 1 skipped");
+        let pytest = "=== 1 failed, 5 passed, 2 skipped, 2 errors in 61.20s (0:01:01) ===";
+        assert_eq!(
+            count(pytest, PYTEST_SUMMARY, false).unwrap().to_string(),
+            "5 passed, 3 failed, 2 skipped"
+        );
+        assert_eq!(
+            count("Segmentation fault", PYTEST_SUMMARY, false).unwrap().to_string(),
+            "0 passed, 1 failed"
+        );
+    }
 }
