@@ -1,0 +1,87 @@
+// From a token to its rows in the cache, for every layout. Fetching a page's entry is apart from using it, so
+// that a loop can fetch ahead.
+#pragma once
+
+#include "requests.cuh"
+
+// A page's number, or with page pointers the addresses of its keys and of its values.
+struct PageEntry {
+  u64 keys, values;
+};
+
+DEVICE bool has_page_pointers(const Cache& cache) { return cache.sides[kKeys].pointers.base != 0; }
+
+DEVICE PageEntry fetch_pointers(const Cache& cache, u32 row, u32 column) {
+  const Table &keys = cache.sides[kKeys].pointers, &values = cache.sides[kValues].pointers;
+  return {load_fresh_u64(keys.base + row * keys.row + 8ull * column),
+          load_fresh_u64(values.base + row * values.row + 8ull * column)};
+}
+
+// `token` counts from the start of the request's first page, so it includes a packed request's start.
+DEVICE PageEntry fetch_page(const AttentionParams& p, u32 request, u32 token) {
+  const Requests& all = p.requests;
+  const u32 column = divide(token, p.by_page_size);
+  if (all.layout == Layout::kPaged) {
+    return {load_fresh_u32(all.page_table.base + request * all.page_table.row + 4ull * column), 0};
+  }
+  if (has_page_pointers(p.cache)) return fetch_pointers(p.cache, request, column);
+  return {all.layout == Layout::kDense ? request : 0, 0};
+}
+
+DEVICE u32 place_in_page(const AttentionParams& p, u32 token) {
+  return token - divide(token, p.by_page_size) * p.cache.page_size;
+}
+
+DEVICE bool is_good_page(const Cache& cache, PageEntry page) {
+  if (!has_page_pointers(cache)) return page.keys < cache.pages;
+  return page.keys != 0 && page.values != 0 && (page.keys | page.values) % 16 == 0;
+}
+
+struct CacheRow {
+  u64 data;
+  u64 affine;  // integer formats only
+};
+
+DEVICE CacheRow locate_row(const Cache& cache, u32 side, PageEntry page, u32 place, u32 head) {
+  const bool pointers = has_page_pointers(cache);
+  const u64 origin = !pointers ? 0 : side == kKeys ? page.keys : page.values;
+  const u32 number = pointers ? 0 : static_cast<u32>(page.keys);
+  return {origin + row_of(cache.sides[side].data, number, place, head),
+          origin + row_of(cache.sides[side].scales, number, place, head)};
+}
+
+// Both rows of a token. They are 0 if it is not `wanted` or, which is a fault, if its page is bad.
+DEVICE void locate_token(const AttentionParams& p, PageEntry page, u32 token, u32 head, bool wanted,
+                         CacheRow (&rows)[2]) {
+  const bool good = is_good_page(p.cache, page);
+  if (wanted && !good) raise_fault(p.faults, Fault::kPage);
+  const u32 place = place_in_page(p, token);
+#pragma unroll
+  for (u32 side = 0; side < 2; ++side) {
+    rows[side] = wanted && good ? locate_row(p.cache, side, page, place, head) : CacheRow{};
+  }
+}
+
+#ifndef PREFETCH_STEP
+#define PREFETCH_STEP 128
+#endif
+DEVICE void prefetch_row(const Cache& cache, u32 side, CacheRow row) {
+  if (side == kValues && cache.v_in_k) return;
+  const u32 bytes = cache.sides[side].dim / kChunk * bits_of(cache.format);
+#if PREFETCH_BULK && __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.data), "r"(bytes));
+#else
+#pragma unroll 1
+  for (u32 offset = 0; offset < bytes; offset += PREFETCH_STEP) prefetch_line(row.data + offset);
+#endif
+  if (is_integer(cache.format)) prefetch_line(row.affine);
+}
+
+// An fp8 cache's scale for one head; 1 for other formats.
+DEVICE float head_scale(const Cache& cache, Format format, u32 side, u32 head, u64 faults) {
+  if (format != Format::kFp8) return 1;
+  const Plane& scales = cache.sides[side].scales;
+  const float scale = scales.base ? global<float>(scales.base + head * scales.head) : cache.sides[side].scale;
+  if (!(scale > 0 && scale < infinity())) raise_fault(faults, Fault::kScale);
+  return scale;
+}

@@ -1,0 +1,198 @@
+// Gives each block its share of the batch, from lengths that only the device knows.
+//
+// A unit is one KV head of one request, for up to kRows query rows. Every unit gets a block, and the launch's
+// spare blocks go to the longest units, in proportion, as further splits of their keys. Each block works this
+// out alone.
+#pragma once
+
+#include "paging.cuh"
+#include "warp.cuh"
+
+struct Work {
+  Request request;
+  u32 request_index, kv_head;
+  // Row r is query token r / group, head r % group. A block with no rows has nothing to do.
+  u32 first_row, rows;
+  // This split's keys, and those that all of the rows see.
+  u32 key_begin, key_end, common_begin, common_end;
+  u32 split, splits;
+  u32 slot;  // of split 0's partial result, and of the unit's counter
+};
+
+template <u32 kThreads>
+struct ScheduleMemory {
+  Request requests[kMostRequests];
+  float weights[kThreads / kWarpSize];
+  u32 blocks[kThreads / kWarpSize], slots[kThreads / kWarpSize];
+};
+
+// Splits are multiples of kTile keys.
+template <u32 kThreads, u32 kRows, u32 kTile>
+struct Scheduler {
+  const AttentionParams& p;
+  ScheduleMemory<kThreads>& memory;
+  Work& work;
+
+  // Fills in `work`, which like `memory` is shared, and returns once the previous kernel has ended. `memory`
+  // is then free.
+  //
+  // A block that starts early plans from lengths that may be stale, and uses that only to warm L2. Nothing it
+  // computes rests on those reads: it plans again if the lengths turn out to have changed.
+  DEVICE void run() {
+    bool settled = !kStartsEarly || blockIdx.x >= p.division.early_blocks;
+    if (settled) take_turn();
+#pragma unroll 1
+    for (;; settled = true) {
+      plan(settled);
+      if (settled) return;
+      prefetch();
+      take_turn();
+      if (!lengths_changed()) return;
+    }
+  }
+
+ private:
+  // To the prefix pass, the whole batch's queries are one request that sees all of the prefix.
+  DEVICE Request read(u32 index, bool report) const {
+    Request request = read_request(p, p.division.first_request + index, report);
+    if (p.division.pass == Pass::kPrefix)
+      request = {0, min(request.length, p.requests.shared_prefix), 0, p.query_tokens};
+    return request;
+  }
+
+  DEVICE u32 oldest_key(int position) const {
+    const int floor = p.division.pass == Pass::kSuffix ? p.requests.shared_prefix : 0;
+    return max(max(position, 0) + 1 - static_cast<int>(p.scoring.window), floor);
+  }
+
+  DEVICE u32 keys_of(const Request& request) const {
+    return request.length - min(oldest_key(request.position_of(0)), request.length);
+  }
+
+  DEVICE u32 units_of(const Request& request) const {
+    return divide_up(request.q_tokens * p.group, kRows) * p.cache.kv_heads;
+  }
+
+  DEVICE float weight_of(const Request& request) const {
+    return static_cast<float>(keys_of(request)) * static_cast<float>(units_of(request));
+  }
+
+  DEVICE u32 splits_of(const Request& request, float batch_weight) const {
+    const Division& division = p.division;
+    if (division.forced_splits) return division.forced_splits;
+    const u32 keys = keys_of(request);
+    if (keys <= 2 * division.least_split_keys) return 1;
+    // The half block keeps an exact share from rounding down, and is too little to overspend the spare
+    // blocks.
+    const float per_key =
+        (division.spare_blocks + 0.5f) *
+        reciprocal_fast(fmaxf(division.batch_invariant ? weight_of(request) : batch_weight, 1));
+    const float useful = fminf(keys * reciprocal_fast(division.least_split_keys) + 0.5f,
+                               sqrt_fast(keys * division.merge_ratio));
+    return static_cast<u32>(fmaxf(fminf(1 + keys * per_key, useful), 1));
+  }
+
+  DEVICE void plan(bool report) {
+    constexpr u32 kWarps = kThreads / kWarpSize;
+    const u32 run = divide_up(p.division.requests, kThreads);
+    const u32 begin = threadIdx.x * run, end = min(begin + run, p.division.requests);
+
+    float weight = 0;
+#pragma unroll 1
+    for (u32 i = begin; i < end; ++i) weight += weight_of(memory.requests[i] = read(i, report));
+    weight = lanes_sum(weight);
+    if (lane_index() == 0) memory.weights[warp_index()] = weight;
+    if (threadIdx.x == 0) work.rows = 0;
+    __syncthreads();
+
+    weight = 0;
+#pragma unroll
+    for (u32 warp = 0; warp < kWarps; ++warp) weight += memory.weights[warp];
+    u32 blocks = 0, slots = 0;
+#pragma unroll 1
+    for (u32 i = begin; i < end; ++i) {
+      const u32 splits = splits_of(memory.requests[i], weight);
+      // Overlapping query bounds can ask for any number; the clamp keeps the sum from wrapping.
+      const u32 needed = min(units_of(memory.requests[i]) * splits, gridDim.x + 1);
+      blocks += needed, slots += splits > 1 ? needed : 0;
+    }
+    u32 block = lanes_running_sum(blocks), slot = lanes_running_sum(slots);
+    if (lane_index() == kWarpSize - 1) memory.blocks[warp_index()] = block, memory.slots[warp_index()] = slot;
+    __syncthreads();
+
+    u32 all_blocks = 0;
+    block -= blocks, slot -= slots;
+#pragma unroll
+    for (u32 warp = 0; warp < kWarps; ++warp) {
+      all_blocks += memory.blocks[warp];
+      if (warp < warp_index()) block += memory.blocks[warp], slot += memory.slots[warp];
+    }
+    // Only bad query bounds, already reported, overflow the grid. A unit run in part would leave its counter
+    // set.
+    if (blockIdx.x - block < blocks && all_blocks <= gridDim.x) {
+#pragma unroll 1
+      for (u32 i = begin;; ++i) {
+        const u32 splits = splits_of(memory.requests[i], weight),
+                  needed = units_of(memory.requests[i]) * splits;
+        if (blockIdx.x - block < needed) {
+          describe(i, blockIdx.x - block, splits, slot);
+          break;
+        }
+        block += needed, slot += splits > 1 ? needed : 0;
+      }
+    }
+    __syncthreads();
+  }
+
+  // Neighbouring blocks take the heads of the same tokens, which are neighbours in memory. Later rows see
+  // more keys, so they go first.
+  DEVICE void describe(u32 index, u32 block, u32 splits, u32 first_slot) {
+    const Request request = memory.requests[index];
+    const u32 all_rows = request.q_tokens * p.group, row_tiles = divide_up(all_rows, kRows);
+    const u32 rest = divide(block, p.by_kv_heads), kv_head = block - rest * p.cache.kv_heads;
+    const u32 split = row_tiles == 1 ? rest : rest / row_tiles,
+              row_tile = row_tiles - 1 - (rest - split * row_tiles);
+    const u32 first_row = row_tile * kRows, rows = min(kRows, all_rows - first_row);
+
+    const bool prefix = p.division.pass == Pass::kPrefix;
+    const int first = request.position_of(prefix ? request.q_tokens - 1 : divide(first_row, p.by_group));
+    const int last = prefix ? first : request.position_of(divide(first_row + rows - 1, p.by_group));
+    const u32 end = max(last + 1, 0), begin = min(oldest_key(first), end);
+    const u32 share = divide_up(divide_up(end - begin, kTile), splits) * kTile;
+    const u32 key_begin = min(begin + split * share, end), key_end = min(key_begin + share, end);
+    work = {request,
+            p.division.first_request + index,
+            kv_head,
+            first_row,
+            rows,
+            key_begin,
+            key_end,
+            oldest_key(last),
+            min(static_cast<u32>(max(first + 1, 0)), key_end),
+            split,
+            splits,
+            first_slot + (row_tile * p.cache.kv_heads + kv_head) * splits};
+  }
+
+  DEVICE void prefetch() const {
+    if (work.rows == 0 || has_page_pointers(p.cache)) return;
+    const u32 end = work.request.start + min(work.key_end, work.key_begin + p.division.early_keys);
+#pragma unroll 1
+    for (u32 token = work.request.start + work.key_begin + threadIdx.x; token < end; token += kThreads) {
+      const PageEntry page = fetch_page(p, work.request_index, token);
+      if (!is_good_page(p.cache, page)) continue;
+#pragma unroll
+      for (u32 side = 0; side < 2; ++side) {
+        prefetch_row(p.cache, side, locate_row(p.cache, side, page, place_in_page(p, token), work.kv_head));
+      }
+    }
+  }
+
+  DEVICE bool lengths_changed() const {
+    bool changed = false;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < p.division.requests; i += kThreads)
+      changed |= read(i, true) != memory.requests[i];
+    return __syncthreads_or(changed);
+  }
+};

@@ -1,0 +1,55 @@
+// Softmax over some of a row's keys, in a form that merges with softmax over others.
+#pragma once
+
+#include "interface.h"
+
+// What to subtract from scores. With no keys yet the peak is -inf, and -inf - -inf would be NaN.
+DEVICE float reference_of(float peak) { return peak == -infinity() ? 0 : peak; }
+
+// Four columns of one row. The row's output is sum / weight, and its log2-sum-exp is peak + log2(weight).
+struct State {
+  float4 sum;
+  float peak, weight;
+
+  static DEVICE State empty() { return {{0, 0, 0, 0}, -infinity(), 0}; }
+
+  // `row` is in scratch memory.
+  static DEVICE State load(u64 row, u32 dim, u32 column) {
+    const float2 tail = load_fresh_float2(row + 4 * dim);
+    return {load_fresh_float4(row + 4 * column), tail.x, tail.y};
+  }
+
+  DEVICE void store(u64 row, u32 dim, u32 column) const {
+    global<float4>(row + 4 * column) = sum;
+    if (column == 0) global<float2>(row + 4 * dim) = {peak, weight};
+  }
+
+  DEVICE void scale_sum(float factor) {
+    sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  }
+
+  template <u32 kCount>
+  DEVICE void absorb(const State (&others)[kCount]) {
+    float highest = peak;
+#pragma unroll
+    for (const State& other : others) highest = fmaxf(highest, other.peak);
+    const float reference = reference_of(highest), own = exp2_fast(peak - reference);
+    scale_sum(own);
+    peak = highest, weight *= own;
+#pragma unroll
+    for (const State& other : others) {
+      const float share = exp2_fast(other.peak - reference);
+      sum.x += other.sum.x * share, sum.y += other.sum.y * share;
+      sum.z += other.sum.z * share, sum.w += other.sum.w * share;
+      weight += other.weight * share;
+    }
+  }
+
+  // Writes the four outputs and, if `lse` is an address, the row's natural log-sum-exp.
+  DEVICE void write(Format format, u64 out_row, u64 lse, u32 column) {
+    constexpr float kLn2 = 0.6931471805599453f;
+    scale_sum(weight == 0 ? 0 : reciprocal_fast(weight));
+    store_four_floats(format, out_row, column, sum);
+    if (lse && column == 0) global<float>(lse) = (peak + log2_fast(weight)) * kLn2;
+  }
+};

@@ -1,0 +1,69 @@
+// Writing new tokens to the cache. One warp writes one row.
+#pragma once
+
+#include "rope.cuh"
+#include "schedule.cuh"
+
+struct NewRow {
+  Format format;
+  u64 source;
+  u32 side, head;
+  int position;  // negative for no rotation
+};
+
+// `stored` is the cache's format, passed apart so that a kernel built for one format has code for that alone.
+DEVICE void store_row(const Cache& cache, Format stored, CacheRow target, const NewRow& row,
+                      const Rotation& rotation, u64 faults) {
+  const u32 dim = cache.sides[row.side].dim;
+  Affine affine{0, head_scale(cache, stored, row.side, row.head, faults)};
+  float least = infinity(), most = -infinity();
+  // Integer formats take a first pass to find the row's range.
+#pragma unroll 1
+  for (bool measuring = is_integer(stored);; measuring = false) {
+#pragma unroll 1
+    for (u32 column = lane_index() * kChunk; column < dim; column += kWarpSize * kChunk) {
+      Values x;
+      load_rotated(row.format, row.source, column, rotation, row.position, x);
+      if (measuring) {
+#pragma unroll
+        for (u32 i = 0; i < kChunk; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
+      } else {
+        store_chunk(target.data + column / kChunk * bits_of(stored), bits_of(stored),
+                    encode(stored, x, affine));
+      }
+    }
+    if (!measuring) return;
+    affine = fit_range(stored, -lanes_max(-least), lanes_max(most));
+    if (lane_index() < 2)
+      global<float>(target.affine + 4 * lane_index()) = lane_index() ? affine.scale : affine.zero;
+  }
+}
+
+// Stores a query token's own key or value at its position.
+DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request& request, QueryToken owner,
+                          u32 side, u32 head) {
+  const u32 token = request.start + owner.position;
+  const PageEntry page = fetch_page(p, owner.request, token);
+  if (!is_good_page(p.cache, page)) return raise_fault(p.faults, Fault::kPage);
+  const NewRow row{p.format, row_of(p.new_kv[side], owner.request, owner.token, head), side, head,
+                   side == kKeys ? owner.position : -1};
+  store_row(p.cache, stored, locate_row(p.cache, side, page, place_in_page(p, token), head), row, p.rotation,
+            p.faults);
+}
+
+// The fused step: a block stores the new tokens among its own keys before it reads them, so it waits for no
+// other. Blocks that share keys store the same bytes.
+template <u32 kThreads>
+DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work& work) {
+  if (p.new_kv[kKeys].base == 0) return;
+  const u32 first = max(work.request.position_of(0), static_cast<int>(work.key_begin));
+  if (first >= work.key_end) return;
+#pragma unroll 1
+  for (u32 job = warp_index(); job < 2 * (work.key_end - first); job += kThreads / kWarpSize) {
+    const int position = first + job / 2;
+    const QueryToken owner{work.request_index,
+                           work.request.q_start + (position - work.request.position_of(0)), position};
+    if (p.new_kv[job % 2].base) store_own_row(p, stored, work.request, owner, job % 2, work.kv_head);
+  }
+  __syncthreads();
+}

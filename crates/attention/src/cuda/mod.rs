@@ -1,0 +1,121 @@
+//! The CUDA back end: finds kernels, and launches them as planned.
+//!
+//! Every kernel is a dependent launch, and waits for the one ahead before it writes or relies on memory.
+
+mod faults;
+mod params;
+mod plan;
+
+pub use faults::check_faults;
+use params::{AppendParams, AttentionParams, INTERFACE};
+use plan::{Machine, Pass, Plan};
+use warpcell_core::{Error, Result};
+use warpcell_cuda::{Kernel, Launch, Scratch, Stream};
+
+use crate::problem::{Append, Attention, Merge, Plane, Splitting};
+
+/// A block stores its own new tokens only while they are few: blocks that share keys each store them all.
+const MOST_FUSED_ROWS: u64 = 32;
+
+/// # Safety
+/// `problem` must come from validation, on the stream's device.
+pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: Splitting) -> Result<()> {
+    let prepare = |pass| -> Result<(&Kernel, Plan)> {
+        let kernel = attention_kernel(stream, problem, splitting, pass)?;
+        let multiprocessors = stream.gpu().properties().multiprocessors;
+        let machine = Machine { rows: define(kernel, "ROWS"), multiprocessors };
+        Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
+    };
+    let prefix = problem.shares_prefix(splitting).then(|| prepare(Pass::Prefix)).transpose()?;
+    let (kernel, mut plan) = prepare(if prefix.is_some() { Pass::Suffix } else { Pass::Whole })?;
+    plan.division.prefix_parts = prefix.map_or(0, |(_, prefix)| prefix.division.prefix_parts);
+
+    let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
+    let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
+    let mut run = |scratch: Scratch| {
+        if store_first {
+            let rows = 2 * u64::from(problem.query_tokens() * problem.cache.kv_heads);
+            // SAFETY: the kernel takes these parameters, and checks the lengths and pages that it reads.
+            unsafe { launch_by_rows(stream, "append_queries", rows, &params) }?;
+            params.problem.new_kv = [Plane::default(); 2];
+        }
+        (params.counters, params.partials) = (scratch.counters, scratch.data);
+        params.prefix_states = scratch.data + plan.partial_bytes;
+        let batch = problem.requests.batch;
+        let suffixes = (0..batch).step_by(plan.division.requests as usize).map(|first| {
+            let mut share = plan;
+            (share.division.first_request, share.division.requests) =
+                (first, plan.division.requests.min(batch - first));
+            (kernel, share)
+        });
+        prefix.into_iter().chain(suffixes).try_for_each(|(kernel, plan)| {
+            params.division = plan.division;
+            // SAFETY: as above, and the plan sized the scratch memory for any lengths.
+            unsafe { launch(stream, kernel, plan.blocks, &params) }
+        })
+    };
+    match plan.partial_bytes + problem.prefix_state_bytes(plan.division.prefix_parts) {
+        0 => run(Scratch { counters: 0, data: 0 }),
+        bytes => stream.with_scratch(bytes as usize, run),
+    }
+}
+
+/// # Safety
+/// As for [`attention`].
+pub(crate) unsafe fn append(stream: Stream, problem: &Append) -> Result<()> {
+    let params = AppendParams { problem: *problem, faults: stream.gpu().fault_address()? };
+    let rows = 2 * u64::from(problem.tokens * problem.cache.kv_heads);
+    // SAFETY: the kernel takes these parameters, and checks the slots that it reads.
+    unsafe { launch_by_rows(stream, "append_kv", rows, &params) }
+}
+
+/// # Safety
+/// As for [`attention`].
+pub(crate) unsafe fn merge(stream: Stream, problem: &Merge) -> Result<()> {
+    // SAFETY: the kernel takes these parameters.
+    unsafe { launch_by_rows(stream, "merge_states", (problem.rows * problem.heads).into(), problem) }
+}
+
+fn attention_kernel(
+    stream: Stream,
+    problem: &Attention,
+    splitting: Splitting,
+    pass: Pass,
+) -> Result<&'static Kernel> {
+    if let Some(name) = plan::tensor_core_kernel(problem, splitting, pass)
+        && let Some(kernel) = stream.gpu().kernel(name, INTERFACE)?
+    {
+        return Ok(kernel);
+    }
+    required_kernel(stream, plan::PORTABLE)
+}
+
+fn required_kernel(stream: Stream, name: &str) -> Result<&'static Kernel> {
+    let kernel = stream.gpu().kernel(name, INTERFACE)?;
+    kernel.ok_or_else(|| {
+        Error::Unavailable(format!("the cell's pack has no kernel {name}: build the cell again"))
+    })
+}
+
+fn define(kernel: &Kernel, key: &str) -> u32 {
+    kernel.define(key).unwrap_or(0) as u32
+}
+
+/// Launches a kernel that gives each row a warp.
+///
+/// # Safety
+/// As for [`Stream::launch`].
+unsafe fn launch_by_rows<P: Copy>(stream: Stream, name: &str, rows: u64, params: &P) -> Result<()> {
+    let kernel = required_kernel(stream, name)?;
+    let blocks = rows.div_ceil((define(kernel, "THREADS") / 32).into()) as u32;
+    // SAFETY: passed on to the caller.
+    unsafe { launch(stream, kernel, blocks, params) }
+}
+
+/// # Safety
+/// As for [`Stream::launch`].
+unsafe fn launch<P: Copy>(stream: Stream, kernel: &Kernel, blocks: u32, params: &P) -> Result<()> {
+    let (threads, shared_bytes) = (define(kernel, "THREADS"), define(kernel, "SHARED_BYTES"));
+    // SAFETY: passed on to the caller; the shape is the one that the kernel was compiled for.
+    unsafe { stream.launch(kernel, Launch { blocks, threads, shared_bytes, dependent: true }, params) }
+}

@@ -1,0 +1,254 @@
+//! Chooses a kernel and sizes its launches from shapes alone. Lengths stay on the device, where
+//! `kernels/schedule.cuh` divides the work within the bounds that are set here.
+
+use warpcell_core::{Result, require};
+use warpcell_cuda::COUNTERS;
+
+use crate::problem::{Attention, Format, Plane, Splitting};
+
+/// As `kMostRequests`: every block reads all of its launch's lengths.
+const MOST_REQUESTS: u32 = 512;
+/// As `kStateExtraFloats`.
+const STATE_EXTRA_FLOATS: u64 = 4;
+/// A launch takes fewer requests, and a shared prefix is read by each request, rather than need more scratch.
+const MOST_SCRATCH_BYTES: u64 = 64 << 20;
+/// Past two decode blocks' rows, reading each tile once for a wide block wins.
+const MOST_NARROW_ROWS: u64 = 32;
+/// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
+const INVARIANT_SPARE_BLOCKS: u32 = 128;
+
+pub(super) const PORTABLE: &str = "attention_portable";
+
+fn tune(name: &str, default: f32) -> f32 {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+#[repr(u32)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Pass {
+    #[default]
+    Whole,
+    /// All of the batch's queries against the shared prefix, leaving softmax states in scratch memory.
+    Prefix,
+    /// Each request's other keys, merged with those states.
+    Suffix,
+}
+
+/// How one launch's blocks divide its work.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) struct Division {
+    pub pass: Pass,
+    pub first_request: u32,
+    pub requests: u32,
+    /// 0 lets the device choose, by the next four fields.
+    pub forced_splits: u32,
+    /// Blocks to share out beyond one for each unit.
+    pub spare_blocks: u32,
+    /// 1 when `spare_blocks` is for each request, not for the launch.
+    pub batch_invariant: u32,
+    pub least_split_keys: u32,
+    /// A unit has at most `sqrt(keys * merge_ratio)` splits: past that, merging costs more than splitting saves.
+    pub merge_ratio: f32,
+    /// Rows in a split's stored state.
+    pub slot_rows: u32,
+    /// The states that the prefix pass leaves for each row.
+    pub prefix_parts: u32,
+    /// The blocks that warm L2 while the previous kernel ends, and with how many keys each.
+    pub early_blocks: u32,
+    pub early_keys: u32,
+}
+
+/// The launches of one pass: `division.requests` requests at a time.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Plan {
+    pub division: Division,
+    pub blocks: u32,
+    pub partial_bytes: u64,
+}
+
+/// What the planner knows of the kernel and the GPU.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Machine {
+    /// Query rows in a block.
+    pub rows: u32,
+    pub multiprocessors: u32,
+}
+
+impl Attention {
+    /// Query heads for each KV head.
+    pub(super) fn group(&self) -> u32 {
+        self.heads / self.cache.kv_heads
+    }
+
+    pub(super) fn query_tokens(&self) -> u32 {
+        if self.is_ragged() { self.requests.q_tokens } else { self.requests.q_tokens * self.requests.batch }
+    }
+
+    fn is_ragged(&self) -> bool {
+        self.requests.cu_q_lens != 0
+    }
+
+    /// Query rows that share a KV head in a pass; for ragged queries, the mean.
+    pub(super) fn rows_sharing_keys(&self, pass: Pass) -> u64 {
+        let requests = if pass == Pass::Prefix { 1 } else { self.requests.batch };
+        u64::from(self.query_tokens() * self.group()).div_ceil(requests.into())
+    }
+
+    fn state_row_bytes(&self) -> u64 {
+        4 * (u64::from(self.cache.sides[1].dim) + STATE_EXTRA_FLOATS)
+    }
+
+    pub(super) fn prefix_state_bytes(&self, parts: u32) -> u64 {
+        u64::from(self.query_tokens() * self.heads) * u64::from(parts) * self.state_row_bytes()
+    }
+
+    /// Bytes of the cache for one token and head.
+    fn key_bytes(&self) -> u32 {
+        let [keys, values] = self.cache.sides.map(|side| side.dim);
+        (keys + values * (1 - self.cache.v_in_k)) * self.cache.format.bits() / 8
+    }
+
+    /// Whether the cache can be copied in 16-byte pieces, and its scales in 8-byte ones.
+    pub(super) fn has_aligned_cache(&self) -> bool {
+        let aligned =
+            |plane: Plane, bytes| (plane.base | plane.outer | plane.token | plane.head).is_multiple_of(bytes);
+        let format = self.cache.format;
+        self.cache.sides.iter().all(|side| {
+            aligned(side.data, 16)
+                && (side.dim * format.bits()).is_multiple_of(128)
+                && (!format.is_integer() || aligned(side.scales, 8))
+        })
+    }
+
+    /// Whether a pass over the shared prefix is right for this call, and worth its scratch memory.
+    pub(super) fn shares_prefix(&self, splitting: Splitting) -> bool {
+        self.requests.shared_prefix > 0
+            && self.requests.batch > 1
+            && self.scoring.window >= self.requests.capacity
+            && !splitting.batch_invariant
+            && self.prefix_state_bytes(1) <= MOST_SCRATCH_BYTES
+    }
+
+    /// At least the units in `requests` requests: KV heads times blocks of query rows.
+    fn most_units(&self, pass: Pass, requests: u32, rows: u32) -> u64 {
+        let blocks_for = |tokens: u32| u64::from((tokens * self.group()).div_ceil(rows));
+        let (tokens, requests) = (self.requests.q_tokens, u64::from(requests));
+        let row_blocks = match pass {
+            Pass::Prefix => blocks_for(self.query_tokens()),
+            _ if self.is_ragged() => {
+                (blocks_for(tokens) + requests - 1).min(u64::from(tokens) * blocks_for(1))
+            }
+            _ => blocks_for(tokens) * requests,
+        };
+        row_blocks * u64::from(self.cache.kv_heads)
+    }
+}
+
+/// The tensor-core kernel that suits a pass, if one does. A pack for a GPU before SM 80 will not have it.
+pub(super) fn tensor_core_kernel(
+    problem: &Attention,
+    splitting: Splitting,
+    pass: Pass,
+) -> Option<&'static str> {
+    macro_rules! by_size {
+        ($family:literal) => {
+            [concat!($family, "_d64"), concat!($family, "_d128"), concat!($family, "_d256")]
+        };
+    }
+    if problem.format == Format::F32 || !problem.has_aligned_cache() {
+        return None;
+    }
+    let wide = !splitting.batch_invariant && problem.rows_sharing_keys(pass) > MOST_NARROW_ROWS;
+    let names = match (problem.cache.format, wide) {
+        (Format::F32, _) => return None,
+        (Format::F16, false) => by_size!("decode_f16"),
+        (Format::F16, true) => by_size!("wide_f16"),
+        (Format::Bf16, false) => by_size!("decode_bf16"),
+        (Format::Bf16, true) => by_size!("wide_bf16"),
+        (Format::Fp8, _) => by_size!("decode_fp8"),
+        (Format::Int8, _) => by_size!("decode_int8"),
+        (Format::Int4, _) => by_size!("decode_int4"),
+    };
+    let dim = problem.cache.sides[0].dim.max(problem.cache.sides[1].dim);
+    names.get(dim.div_ceil(64).next_power_of_two().ilog2() as usize).copied()
+}
+
+pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machine: Machine) -> Result<Plan> {
+    let most_rows = if pass == Pass::Prefix { problem.query_tokens() } else { problem.requests.q_tokens }
+        * problem.group();
+    // Batch-mates change a ragged call's token count, and the merge ratio must not follow it.
+    let invariant = splitting.batch_invariant;
+    let merged_rows = if invariant { problem.group() } else { most_rows }.min(machine.rows);
+    let state_bytes = u64::from(merged_rows) * problem.state_row_bytes();
+    let division = Division {
+        pass,
+        requests: problem.requests.batch.min(MOST_REQUESTS),
+        forced_splits: splitting.forced.unwrap_or(0),
+        batch_invariant: invariant.into(),
+        least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 },
+        merge_ratio: tune("MERGE", 1.) * problem.key_bytes() as f32 / state_bytes as f32,
+        slot_rows: most_rows.min(machine.rows),
+        early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
+        early_keys: (tune("EARLY_KB", 128.) as u32 * 1024) / problem.key_bytes(),
+        ..Division::default()
+    };
+    if pass == Pass::Prefix {
+        return Ok(plan_prefix(problem, division, machine));
+    }
+    let mut requests = division.requests;
+    loop {
+        let (plan, slots) = size_launch(problem, Division { requests, ..division }, machine);
+        if slots <= COUNTERS as u64 && (plan.partial_bytes <= MOST_SCRATCH_BYTES || requests == 1) {
+            return Ok(plan);
+        }
+        require!(
+            requests > 1,
+            "splits",
+            "needs {slots} partial results for one request; the limit is {COUNTERS}"
+        );
+        requests = requests.div_ceil(2);
+    }
+}
+
+/// The prefix's length is known here, so its splits are too. The suffix pass merges them.
+fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Plan {
+    let units = problem.most_units(Pass::Prefix, 1, machine.rows) as u32;
+    let affordable = (MOST_SCRATCH_BYTES / problem.prefix_state_bytes(1)) as u32;
+    let useful = problem.requests.shared_prefix / (4 * division.least_split_keys);
+    let parts = ((machine.multiprocessors as f32 * tune("PREFIX", 1.)) as u32 / units)
+        .min(useful)
+        .clamp(1, affordable);
+    let division = Division { requests: 1, forced_splits: parts, prefix_parts: parts, ..division };
+    Plan { division, blocks: units * parts, partial_bytes: 0 }
+}
+
+/// Also gives the most blocks that can belong to split units.
+fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> (Plan, u64) {
+    let units = problem.most_units(division.pass, division.requests, machine.rows);
+    let multiprocessors = u64::from(machine.multiprocessors);
+    let (spare, most_splits) = if division.forced_splits > 0 {
+        (units * u64::from(division.forced_splits - 1), division.forced_splits)
+    } else {
+        let prefix = if division.pass == Pass::Suffix { problem.requests.shared_prefix } else { 0 };
+        let keys =
+            (problem.requests.capacity - prefix).min(problem.scoring.window + problem.requests.q_tokens - 1);
+        let most_splits =
+            if keys <= 2 * division.least_split_keys { 1 } else { keys / division.least_split_keys + 1 };
+        // A few units fill each multiprocessor once. Many need enough spare blocks that no one unit holds up the end.
+        let (each, shares) = if division.batch_invariant != 0 {
+            (INVARIANT_SPARE_BLOCKS.into(), division.requests)
+        } else if (units as f32) <= multiprocessors as f32 * tune("FEW", 0.5) {
+            ((multiprocessors as f32 * tune("FILL", 1.)) as u64 - units, 1)
+        } else {
+            ((multiprocessors as f32 * tune("SPARE", 1.)) as u64, 1)
+        };
+        division.spare_blocks = each as u32;
+        (each * u64::from(shares), most_splits)
+    };
+    let spare = spare.min(units * u64::from(most_splits - 1));
+    // Each split unit has at least one spare block.
+    let slots = spare + spare.min(units);
+    let partial_bytes = slots * u64::from(division.slot_rows) * problem.state_row_bytes();
+    (Plan { division, blocks: (units + spare) as u32, partial_bytes }, slots)
+}
