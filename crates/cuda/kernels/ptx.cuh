@@ -23,7 +23,7 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 
 template <typename T>
 DEVICE T& global(u64 address) {
-  return *static_cast<T*>(__cvta_global_to_generic(address));
+  return *reinterpret_cast<T*>(address);
 }
 
 // Arithmetic and conversions.
