@@ -1,0 +1,182 @@
+//! Cuts a batch into tasks for the pool.
+//!
+//! A row's keys are summed a segment at a time, and its segments are then joined in order. Where segments end
+//! depends on the request alone, and whether they run on one thread or many changes no arithmetic. So neither the
+//! thread count nor the rest of the batch can change a row's bits.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use super::batch::{Batch, clip, seen_by};
+use super::math::BLOCK_ROWS;
+use super::tile::TILE;
+use crate::problem::Splitting;
+
+/// A request has about this many segments, so that one long request can occupy many threads.
+const SEGMENTS: usize = 32;
+/// Joining a segment costs about as much as attending to 8 keys.
+const SHORTEST_SEGMENT: usize = 256;
+/// No f32 sum runs over more keys than this, which bounds rounding error at any length.
+const LONGEST_SEGMENT: usize = 4096;
+/// Query rows in a job: enough to hide reading the cache, while their queries and sums stay near the core.
+const JOB_ROWS: usize = 64;
+/// A job takes neighbouring heads until a token's keys fill this many bytes, as memory is slow in shorter runs.
+const RUN_BYTES: usize = 2048;
+/// Jobs larger than a thread's share divided by this are split, so that threads finish together.
+const TASKS_PER_THREAD: usize = 8;
+/// Multiply-adds worth waking a thread for.
+const LEAST_TASK_COST: usize = 1 << 18;
+
+/// Some queries against some keys. Its rows go by KV head, then query, then head in the group.
+#[derive(Debug, Clone)]
+pub(super) struct Job {
+    /// Indices into the batch's queries.
+    pub queries: Range<usize>,
+    pub kv_heads: Range<usize>,
+    /// The request whose pages hold the keys.
+    pub request: usize,
+    /// Each of them is seen by one of the queries.
+    pub keys: Range<usize>,
+    /// Segments end at multiples of this, which is a multiple of [`TILE`].
+    pub segment: usize,
+    group: usize,
+}
+
+impl Job {
+    pub fn rows_per_head(&self) -> usize {
+        self.queries.len() * self.group
+    }
+
+    pub fn rows(&self) -> usize {
+        self.kv_heads.len() * self.rows_per_head()
+    }
+
+    /// A row's query and query head.
+    pub fn row(&self, row: usize) -> (usize, usize) {
+        let (kv_head, row) = (self.kv_heads.start + row / self.rows_per_head(), row % self.rows_per_head());
+        (self.queries.start + row / self.group, kv_head * self.group + row % self.group)
+    }
+}
+
+/// A whole job, or one of its segments.
+pub(super) struct Task {
+    pub job: usize,
+    pub keys: Range<usize>,
+    /// Where a segment's result waits for its [`Join`].
+    pub part: Option<usize>,
+}
+
+/// Some rows of a job whose segments were tasks of their own.
+pub(super) struct Join {
+    pub job: usize,
+    pub rows: Range<usize>,
+    pub parts: Range<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    pub jobs: Vec<Job>,
+    /// Largest first.
+    pub tasks: Vec<Task>,
+    pub joins: Vec<Join>,
+    pub parts: usize,
+}
+
+/// `range` cut at each multiple of `step`.
+pub(super) fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (range.start / step..range.end.div_ceil(step))
+        .map(move |index| clip(&range, &(index * step..(index + 1) * step)))
+}
+
+/// `range` in as few near-equal pieces as have at most `most` each.
+fn share_out(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let (start, len) = (range.start, range.len());
+    let count = len.div_ceil(most.max(1));
+    (0..count).map(move |index| start + index * len / count..start + (index + 1) * len / count)
+}
+
+impl Plan {
+    /// Queries of many requests together, against the keys that they share.
+    pub fn shared_prefix(batch: &Batch<'_>, splitting: Splitting) -> Self {
+        let jobs = query_blocks(batch, 0..batch.queries.len(), 0, 0..batch.prefix, splitting);
+        Self::schedule(batch, jobs.collect())
+    }
+
+    /// Each request's queries against the rest of its keys.
+    pub fn own_keys(batch: &Batch<'_>, splitting: Splitting) -> Self {
+        let (mut jobs, mut first) = (Vec::new(), 0);
+        for queries in batch.queries.chunk_by(|a, b| a.request == b.request) {
+            let (indices, keys) = (first..first + queries.len(), batch.prefix..usize::MAX);
+            jobs.extend(query_blocks(batch, indices, queries[0].request, keys, splitting));
+            first += queries.len();
+        }
+        Self::schedule(batch, jobs)
+    }
+
+    /// Divides `blocks`, which each have all the heads, by head and then by segment.
+    fn schedule(batch: &Batch<'_>, blocks: Vec<Job>) -> Self {
+        let (cache, threads) = (&batch.problem.cache, warpcell_cpu::threads());
+        let columns = (cache.sides[0].dim + cache.sides[1].dim) as usize;
+        // Fewer rows than a block wait on memory, and take as long. Even with no keys, rows must be written.
+        let head_cost =
+            |job: &Job, keys: usize| job.rows_per_head().max(BLOCK_ROWS) * columns * (keys + TILE);
+        let cost = |job: &Job, keys: usize| job.kv_heads.len().saturating_mul(head_cost(job, keys));
+        let total = blocks.iter().map(|block| cost(block, block.keys.len())).fold(0, usize::saturating_add);
+        let share = (total / threads).max(LEAST_TASK_COST);
+        let largest_task =
+            if threads == 1 { usize::MAX } else { (share / TASKS_PER_THREAD).max(LEAST_TASK_COST) };
+
+        let mut plan = Self::default();
+        for block in blocks {
+            let heads = (RUN_BYTES / cache.bytes_in_row(0))
+                .min(JOB_ROWS / block.rows_per_head())
+                .min(share / head_cost(&block, block.keys.len().min(block.segment)));
+            for kv_heads in share_out(block.kv_heads.clone(), heads) {
+                let job = Job { kv_heads, ..block.clone() };
+                let split = job.keys.len() > job.segment && cost(&job, job.keys.len()) > largest_task;
+                plan.add(job, split);
+            }
+        }
+        plan.tasks.sort_by_key(|task| Reverse(cost(&plan.jobs[task.job], task.keys.len())));
+        plan
+    }
+
+    fn add(&mut self, added: Job, split: bool) {
+        let (job, first) = (self.jobs.len(), self.parts);
+        if split {
+            for keys in cut(added.keys.clone(), added.segment) {
+                self.tasks.push(Task { job, keys, part: Some(self.parts) });
+                self.parts += 1;
+            }
+            let rows = share_out(0..added.rows(), JOB_ROWS / (self.parts - first));
+            self.joins.extend(rows.map(|rows| Join { job, rows, parts: first..self.parts }));
+        } else {
+            self.tasks.push(Task { job, keys: added.keys.clone(), part: None });
+        }
+        self.jobs.push(added);
+    }
+}
+
+/// Jobs with all the heads, for `queries` against the keys of `request` that they see within `bounds`.
+fn query_blocks(
+    batch: &Batch<'_>,
+    queries: Range<usize>,
+    request: usize,
+    bounds: Range<usize>,
+    splitting: Splitting,
+) -> impl Iterator<Item = Job> {
+    let length = seen_by(&batch.queries[queries.clone()], &bounds).len();
+    let wanted = match splitting.forced {
+        Some(parts) => length.div_ceil(parts as usize),
+        None => length.div_ceil(SEGMENTS).max(SHORTEST_SEGMENT),
+    };
+    let segment = wanted.clamp(TILE, LONGEST_SEGMENT).next_multiple_of(TILE);
+    share_out(queries, JOB_ROWS / batch.group).map(move |queries| Job {
+        keys: seen_by(&batch.queries[queries.clone()], &bounds),
+        queries,
+        kv_heads: 0..batch.problem.cache.kv_heads as usize,
+        request,
+        segment,
+        group: batch.group,
+    })
+}

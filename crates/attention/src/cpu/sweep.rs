@@ -1,0 +1,239 @@
+//! One task: a job's queries against a range of its keys, a tile at a time.
+
+use std::cell::RefCell;
+use std::mem;
+use std::ops::Range;
+
+use super::batch::{Batch, clip};
+use super::math::{self, BLOCK_ROWS, Math, Row, Scores, Tokens};
+use super::memory::{float, pointer, read};
+use super::plan::{Job, cut};
+use super::prefetch::Prefetcher;
+use super::state::{Matrix, States};
+use super::tile::{TILE, Tile};
+use crate::problem::{Attention, Bias, Format};
+
+/// From this many rows for a head, a tile is widened to f32 once, rather than by each block of rows.
+const WIDEN_FROM_ROWS: usize = 16;
+
+#[derive(Default)]
+struct Scratch {
+    queries: Matrix,
+    /// ALiBi's, for each row.
+    slopes: Vec<f32>,
+    /// Over the segment in progress.
+    segment: States,
+    /// Over finished segments.
+    total: States,
+    /// One head of a tile, keys and then values.
+    widened: [Matrix; 2],
+    /// Queries that see the same part of the tile, and that part.
+    runs: Vec<(Range<usize>, Range<usize>)>,
+    prefetcher: Prefetcher,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+struct Sweep<'a> {
+    batch: &'a Batch<'a>,
+    job: &'a Job,
+    /// For the cache's own format.
+    stored: &'a dyn Math,
+    /// For f32, if tiles are widened first.
+    widened: Option<&'a dyn Math>,
+}
+
+/// Gives `done` the state of each of `job`'s rows over `keys`, which must be among the job's.
+pub(super) fn attend(batch: &Batch<'_>, job: &Job, keys: Range<usize>, done: &mut dyn FnMut(&mut States)) {
+    let cache = &batch.problem.cache;
+    math::with_current_level(cache.format, &mut |stored, f32_math| {
+        let ragged = cache.sides.iter().any(|side| !(side.dim as usize).is_multiple_of(stored.step()));
+        let widen = ragged || (job.rows_per_head() >= WIDEN_FROM_ROWS && cache.format != Format::F32);
+        SCRATCH.with_borrow_mut(|scratch| {
+            Sweep { batch, job, stored, widened: widen.then_some(f32_math) }
+                .run(clip(&keys, &job.keys), scratch);
+            done(&mut scratch.total);
+        });
+    });
+}
+
+impl Sweep<'_> {
+    fn run(&self, keys: Range<usize>, scratch: &mut Scratch) {
+        let (job, cache) = (self.job, &self.batch.problem.cache);
+        let [key_dim, value_dim] = cache.sides.map(|side| side.dim as usize);
+        scratch.total.reset(job.rows(), value_dim);
+        if keys.is_empty() {
+            return;
+        }
+        let mut tiles = cut(keys, TILE);
+        let mut fetch_next = |tile: &mut Tile, prefetcher: &mut Prefetcher| {
+            // SAFETY: these are some of the job's keys, or none.
+            unsafe { tile.locate(self.batch, job.request, tiles.next().unwrap_or(0..0)) };
+            prefetcher.aim(cache, tile, &job.kv_heads, job.rows() * TILE * (key_dim + value_dim));
+        };
+        let (mut tile, mut next) = (&mut Tile::default(), &mut Tile::default());
+        fetch_next(tile, &mut scratch.prefetcher);
+        self.load_queries(scratch);
+        scratch.segment.reset(job.rows(), value_dim);
+        if self.widened.is_some() {
+            scratch.widened[0].reset(TILE, key_dim);
+            scratch.widened[1].reset(TILE, value_dim);
+        }
+        while !tile.keys.is_empty() {
+            fetch_next(next, &mut scratch.prefetcher);
+            self.find_runs(tile, scratch);
+            for head in job.kv_heads.clone() {
+                self.attend_to_head(tile, head, scratch);
+            }
+            if tile.keys.end.is_multiple_of(job.segment) || next.keys.is_empty() {
+                scratch.total.absorb(&scratch.segment);
+                scratch.segment.reset(job.rows(), value_dim);
+            }
+            mem::swap(&mut tile, &mut next);
+        }
+    }
+
+    fn load_queries(&self, scratch: &mut Scratch) {
+        let problem = self.batch.problem;
+        let (dim, float) = (problem.cache.sides[0].dim as usize, float(problem.format));
+        scratch.queries.reset(self.job.rows(), dim);
+        scratch.slopes.clear();
+        for index in 0..self.job.rows() {
+            let (query, head) = self.job.row(index);
+            let (query, row) = (&self.batch.queries[query], &mut scratch.queries.rows_mut(index, 1)[..dim]);
+            // SAFETY: the row is one of q's, and the batch has checked positions against RoPE's table.
+            unsafe {
+                float.read(pointer(query.address(&problem.q, head)), row);
+                if let Some(position) = query.position() {
+                    problem.rotation.apply(row, position, float);
+                }
+                scratch.slopes.push(slope(problem, head));
+            }
+            scratch.prefetcher.advance(TILE * dim);
+        }
+    }
+
+    /// A block of rows never spans two runs, so no key is masked: those that a query cannot see are not touched.
+    fn find_runs(&self, tile: &Tile, scratch: &mut Scratch) {
+        scratch.runs.clear();
+        for (index, query) in self.batch.queries[self.job.queries.clone()].iter().enumerate() {
+            let seen = clip(&query.keys, &tile.keys);
+            match scratch.runs.last_mut() {
+                _ if seen.is_empty() => {}
+                Some((queries, keys)) if queries.end == index && *keys == seen => queries.end += 1,
+                _ => scratch.runs.push((index..index + 1, seen)),
+            }
+        }
+    }
+
+    fn attend_to_head(&self, tile: &Tile, head: usize, scratch: &mut Scratch) {
+        let Attention { cache, scoring, .. } = self.batch.problem;
+        let Scratch { queries, slopes, segment, widened, runs, prefetcher, .. } = scratch;
+        let (count, integer) = (tile.keys.len(), cache.format.is_integer());
+        let mut pairs = integer.then(Pairs::default);
+        if let Some(pairs) = &mut pairs {
+            // SAFETY: the tile was located in this integer cache, and `head` is one of its heads.
+            unsafe { pairs.read(self.batch.problem, tile, head) };
+        }
+        let zeros = |side: usize| pairs.as_ref().map_or(&[0.0; TILE], |pairs| &pairs.zeros[side]);
+        let mut sides = [0, 1].map(|side| Tokens {
+            addresses: &tile.data[side][..count],
+            offset: head * cache.sides[side].data.head as usize,
+            zeros: &zeros(side)[..count],
+            columns: cache.sides[side].dim as usize,
+        });
+        let widened_rows;
+        if self.widened.is_some() {
+            for side in 0..cache.stored_sides() {
+                // SAFETY: the tile's rows are in the cache's format.
+                unsafe { self.stored.widen(&sides[side], &mut widened[side]) };
+            }
+            widened_rows = [0, cache.stored_sides() - 1].map(|side| math::row_addresses(&widened[side]));
+            for (tokens, rows) in sides.iter_mut().zip(&widened_rows) {
+                let columns = tokens.columns.next_multiple_of(self.stored.step());
+                *tokens = Tokens { addresses: &rows[..count], offset: 0, columns, ..*tokens };
+            }
+        }
+        // SAFETY: `head` is one of the cache's.
+        let key_scale =
+            if cache.format == Format::Fp8 { unsafe { cache.sides[0].fp8_scale(head) } } else { 1.0 };
+        let (math, group) = (self.widened.unwrap_or(self.stored), self.batch.group);
+        let head_row = (head - self.job.kv_heads.start) * self.job.rows_per_head();
+        let scores = &mut [Scores::default(); BLOCK_ROWS];
+
+        for (run, seen) in runs.iter() {
+            let part = seen.start - tile.keys.start..seen.end - tile.keys.start;
+            let [keys, values] = sides.each_ref().map(|tokens| tokens.part(part.clone()));
+            let mut scoring = Row {
+                count: part.len(),
+                scale: scoring.scale * key_scale * self.stored.unit(),
+                token_scales: pairs
+                    .as_ref()
+                    .map(|pairs| pairs.scales.each_ref().map(|scales| &scales[part.start..])),
+                soft_cap: scoring.soft_cap,
+                slope: 0.0,
+                distance: 0,
+            };
+            let end = head_row + run.end * group;
+            for first in (head_row + run.start * group..end).step_by(BLOCK_ROWS) {
+                let scores = &mut scores[..BLOCK_ROWS.min(end - first)];
+                // SAFETY: the rows are in `math`'s format, with whole steps of columns.
+                unsafe { math.score(&keys, queries, first, scores, prefetcher) };
+                for (row, scores) in (first..).zip(scores.iter_mut()) {
+                    scoring.slope = slopes[row];
+                    if scoring.slope != 0.0 {
+                        scoring.distance = self.batch.queries[self.job.row(row).0].keys.end - 1 - seen.start;
+                    }
+                    let (weight, sums) = segment.row_mut(row);
+                    math.weigh(&scoring, scores, weight, sums);
+                }
+                // SAFETY: as for the keys.
+                unsafe { math.accumulate(&values, scores, &mut segment.values, first, prefetcher) };
+            }
+        }
+    }
+}
+
+/// The zero points and scales of one head of a tile of integers, for keys and then values.
+struct Pairs {
+    zeros: [[f32; TILE]; 2],
+    /// Twice as long as needed, so that whole vectors can be read from any token on.
+    scales: [[f32; 2 * TILE]; 2],
+}
+
+impl Default for Pairs {
+    fn default() -> Self {
+        Self { zeros: [[0.0; _]; 2], scales: [[0.0; _]; 2] }
+    }
+}
+
+impl Pairs {
+    /// # Safety
+    /// `tile` must have been located in `problem`'s integer cache, and `head` must be one of its heads.
+    unsafe fn read(&mut self, problem: &Attention, tile: &Tile, head: usize) {
+        for (side, planes) in problem.cache.sides.iter().enumerate() {
+            let offset = head * planes.scales.head as usize;
+            for (token, address) in tile.scales[side][..tile.keys.len()].iter().enumerate() {
+                // SAFETY: the caller's promise.
+                [self.zeros[side][token], self.scales[side][token]] = unsafe { read(address + offset) };
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `head` must be one of the live `problem`'s query heads.
+unsafe fn slope(problem: &Attention, head: usize) -> f32 {
+    match problem.scoring.bias {
+        Bias::None => 0.0,
+        // SAFETY: there is a slope for each head.
+        Bias::Slopes => unsafe { read(problem.scoring.slopes as usize + 4 * head) },
+        Bias::StandardAlibi => {
+            let whole = 1 << problem.heads.ilog2();
+            let steps = if head < whole { 8 * (head + 1) } else { 4 * (2 * (head - whole) + 1) };
+            (-(steps as f32) / whole as f32).exp2()
+        }
+    }
+}
