@@ -2,4 +2,5 @@
 
 pub use warpcell_attention::*;
 pub use warpcell_core::{DType, Device, Element, Error, F8E4M3, MAX_RANK, Result, Tensor, bf16, f16};
+pub use warpcell_cpu as cpu;
 pub use warpcell_cuda as cuda;
