@@ -61,3 +61,12 @@ DEVICE u32 swizzled(u32 row, u32 piece) {
   constexpr u32 kPieces = kRowBytes < 128 ? kRowBytes / 16 : 8;
   return row * kRowBytes + 16 * (piece ^ (row / (8 / kPieces) % kPieces));
 }
+
+// Moves a swizzled address in a 128-byte aligned tile on by constant rows and pieces, in at most one
+// instruction. They must share no set bits with the row and piece that the address has.
+template <u32 kRowBytes>
+DEVICE u32 moved(u32 address, u32 rows, u32 pieces) {
+  constexpr u32 kBankBits = 0x70;
+  const u32 offset = swizzled<kRowBytes>(rows, pieces);
+  return (address ^ (offset & kBankBits)) + (offset & ~kBankBits);
+}

@@ -50,16 +50,16 @@ DEVICE CacheRow locate_row(const Cache& cache, u32 side, PageEntry page, u32 pla
           origin + row_of(cache.sides[side].scales, number, place, head)};
 }
 
-// Both rows of a token. They are 0 if it is not `wanted` or, which is a fault, if its page is bad.
+// Both rows of a token. They are `absent` if it is not `wanted` or, which is a fault, if its page is bad.
 DEVICE void locate_token(const AttentionParams& p, PageEntry page, u32 token, u32 head, bool wanted,
-                         CacheRow (&rows)[2]) {
+                         u64 absent, CacheRow (&rows)[2]) {
   const bool good = is_good_page(p.cache, page);
-  if (wanted && !good) raise_fault(p.faults, Fault::kPage);
   const u32 place = place_in_page(p, token);
 #pragma unroll
-  for (u32 side = 0; side < 2; ++side) {
-    rows[side] = wanted && good ? locate_row(p.cache, side, page, place, head) : CacheRow{};
-  }
+  for (u32 side = 0; side < 2; ++side) rows[side] = locate_row(p.cache, side, page, place, head);
+  if (wanted && good) return;
+  if (wanted) raise_fault(p.faults, Fault::kPage);
+  rows[kKeys] = rows[kValues] = {absent, absent};
 }
 
 #ifndef PREFETCH_STEP
@@ -77,11 +77,13 @@ DEVICE void prefetch_row(const Cache& cache, u32 side, CacheRow row) {
   if (is_integer(cache.format)) prefetch_line(row.affine);
 }
 
+DEVICE bool is_good_scale(float scale) { return scale > 0 && scale < infinity(); }
+
 // An fp8 cache's scale for one head; 1 for other formats.
 DEVICE float head_scale(const Cache& cache, Format format, u32 side, u32 head, u64 faults) {
   if (format != Format::kFp8) return 1;
   const Plane& scales = cache.sides[side].scales;
   const float scale = scales.base ? global<float>(scales.base + head * scales.head) : cache.sides[side].scale;
-  if (!(scale > 0 && scale < infinity())) raise_fault(faults, Fault::kScale);
+  if (!is_good_scale(scale)) raise_fault(faults, Fault::kScale);
   return scale;
 }

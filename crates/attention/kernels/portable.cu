@@ -63,7 +63,7 @@ DEVICE void score_key(const AttentionParams& p, Shared& shared, u32 key) {
   const bool wanted = key < work.key_end;
   CacheRow rows[2];
   locate_token(p, wanted ? fetch_page(p, work.request_index, token) : PageEntry{}, token, work.kv_head,
-               wanted, rows);
+               wanted, 0, rows);
 
   float products[ROWS] = {};
   if (rows[kKeys].data) {

@@ -21,7 +21,8 @@ struct State {
 
   DEVICE void store(u64 row, u32 dim, u32 column) const {
     global<float4>(row + 4 * column) = sum;
-    if (column == 0) global<float2>(row + 4 * dim) = {peak, weight};
+    // The padding is written too: L2 would fetch a partly written sector from memory.
+    if (column == 0) global<float4>(row + 4 * dim) = {peak, weight, 0, 0};
   }
 
   DEVICE void scale_sum(float factor) {

@@ -16,6 +16,7 @@ DEVICE void store_row(const Cache& cache, Format stored, CacheRow target, const 
                       const Rotation& rotation, u64 faults) {
   const u32 dim = cache.sides[row.side].dim;
   Affine affine{0, head_scale(cache, stored, row.side, row.head, faults)};
+  if (!is_good_scale(affine.scale)) return;
   float least = infinity(), most = -infinity();
   // Integer formats take a first pass to find the row's range.
 #pragma unroll 1
@@ -55,7 +56,7 @@ DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request
 // other. Blocks that share keys store the same bytes.
 template <u32 kThreads>
 DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work& work) {
-  if (p.new_kv[kKeys].base == 0) return;
+  if (p.new_kv[kKeys].base == 0 || p.division.pass == Pass::kPrefix) return;
   const u32 first = max(work.request.position_of(0), static_cast<int>(work.key_begin));
   if (first >= work.key_end) return;
 #pragma unroll 1

@@ -72,6 +72,8 @@ DEVICE void stage_queries(const AttentionParams& p, Shared& shared) {
 
 DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
   const u32 lane = lane_index();
+  keys += swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  queries += swizzled<2 * DIM>(lane % 16, lane / 16);
 #pragma unroll
   for (Softmax& band : bands) band.for_each_score([](float& score, u32, u32) { score = 0; });
 #pragma unroll
@@ -79,16 +81,14 @@ DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
     u32 k[TILE / 16][4];
 #pragma unroll
     for (u32 block = 0; block < TILE / 16; ++block) {
-      load_matrices(k[block],
-                    keys + swizzled<kRowBytes>(16 * block + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
+      load_matrices(k[block], moved<kRowBytes>(keys, 16 * block, piece));
     }
 #pragma unroll
     for (u32 part = 0; part < Cached::kParts; ++part) {
 #pragma unroll
       for (u32 band = 0; band < kBands; ++band) {
         u32 q[4];
-        load_matrices(q, queries + swizzled<2 * DIM>(16 * band + lane % 16,
-                                                     piece * Cached::kParts + 2 * part + lane / 16));
+        load_matrices(q, moved<2 * DIM>(queries, 16 * band, piece * Cached::kParts + 2 * part));
 #pragma unroll
         for (u32 group = 0; group < TILE / 8; ++group) {
           const u32* units = &k[group / 2][group % 2 * 2];
@@ -101,13 +101,13 @@ DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
 }
 
 DEVICE void multiply_values(Softmax (&bands)[kBands], u32 values) {
-  const u32 lane = lane_index();
+  values += swizzled<kRowBytes>(lane_index() % 16, lane_index() / 16);
 #pragma unroll
   for (u32 block = 0; block < TILE / 16; ++block) {
 #pragma unroll
     for (u32 piece = 0; piece < kRowBytes / 16; piece += 2) {
       u32 v[4];
-      load_matrices_transposed(v, values + swizzled<kRowBytes>(16 * block + lane % 16, piece + lane / 16));
+      load_matrices_transposed(v, moved<kRowBytes>(values, 16 * block, piece));
 #pragma unroll
       for (u32 tile = 0; tile < 2 * Cached::kParts; ++tile) {
         const u32 *units = &v[tile / Cached::kParts * 2], part = tile % Cached::kParts;
@@ -131,10 +131,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (work.rows == 0) return;
   if constexpr (kTeam == 1) store_new_tokens<THREADS>(p, kFormat, work);
 
-  const u32 team = warp_index() / kTeam, first_row = warp_index() % kTeam * 16 * kBands;
+  const u32 warp = uniform_warp_index(), team = warp / kTeam, first_row = warp % kTeam * 16 * kBands;
   auto& ring = shared.loop.rings[team];
   u32 key = work.key_begin + team * TILE;
-  Stream stream(p, work, ring, key);
+  Stream stream(p, work, ring, key, warp % kTeam);
   const float value_scale = head_scale(p.cache, kFormat, kValues, work.kv_head, p.faults);
   stage_queries(p, shared);
 

@@ -5,6 +5,9 @@
 #include "operands.cuh"
 #include "schedule.cuh"
 
+// Stands in for a token that must not be read, so that copies need no test for one.
+__device__ uint4 zero_row[32];
+
 template <Format kFormat, u32 kRowBytes, u32 kTile, u32 kStages>
 struct alignas(128) Ring {
   u8 rows[kStages][2][kTile * kRowBytes];
@@ -20,33 +23,37 @@ class TileStream {
   // Eight lanes copy a whole 128-byte line.
   static constexpr u32 kRowLanes = kPieces < 8 ? kPieces : 8;
   static constexpr u32 kRowsAtOnce = kWarpSize / kRowLanes;
-  static_assert(kWarpTokens <= kWarpSize && kWarpTokens % kRowsAtOnce == 0);
+  static_assert(kWarpTokens <= kWarpSize && kWarpTokens % kRowsAtOnce == 0 && kRowBytes <= sizeof(zero_row));
   static_assert(kTeam == 1 || kTeams == 1, "a team meets at a warp's barrier or the block's");
 
   const AttentionParams& p;
   Ring<kFormat, kRowBytes, kTile, kStages>& ring;
-  const u32 request, head, end;
-  // Each lane looks up one token of a tile, and the warp shares the addresses.
+  const u32 request, head, end, first_row;
+  // The first token of the tile to copy next.
   u32 token;
+  // Each lane looks up one token of a tile, and the warp shares the addresses.
   PageEntry page;
-  CacheRow rows[2];
+  CacheRow rows[2] = {};
 
  public:
   static constexpr u32 kStep = kTeams * kTile;
 
-  DEVICE TileStream(const AttentionParams& p, const Work& work, decltype(ring) ring, u32 first_key)
+  // `member` is the warp's place in its team.
+  DEVICE TileStream(const AttentionParams& p, const Work& work, decltype(ring) ring, u32 first_key,
+                    u32 member)
       : p(p),
         ring(ring),
         request(work.request_index),
         head(work.kv_head),
-        end(work.request.start + work.key_end) {
-    token = work.request.start + first_key + own_row();
+        end(work.request.start + work.key_end),
+        first_row(member * kWarpTokens),
+        token(work.request.start + first_key) {
     PageEntry pages[kStages + 1];
 #pragma unroll
-    for (u32 stage = 0; stage <= kStages; ++stage) pages[stage] = fetch(token + stage * kStep);
+    for (u32 stage = 0; stage <= kStages; ++stage) pages[stage] = fetch(stage);
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
-      locate_token(p, pages[stage], token, head, token < end, rows);
+      if (token < end) locate(pages[stage]);
       copy(stage, kKeys);
       if (stage + 1 < kStages) copy(stage, kValues);
     }
@@ -61,18 +68,22 @@ class TileStream {
   // Waits for a stage's values, and refills its keys.
   DEVICE void await_values(u32 stage) {
     await([&] {
-      locate_token(p, page, token, head, token < end, rows);
-      page = fetch(token + kStep);
+      if (token < end) locate(page), page = fetch(1);
       copy(stage, kKeys);
     });
   }
 
  private:
-  static DEVICE u32 first_row() { return warp_index() % kTeam * kWarpTokens; }
-  static DEVICE u32 own_row() { return first_row() + lane_index() % kWarpTokens; }
+  DEVICE u32 own_row() const { return first_row + lane_index() % kWarpTokens; }
 
-  DEVICE PageEntry fetch(u32 wanted) const {
-    return wanted < end ? fetch_page(p, request, wanted) : PageEntry{};
+  DEVICE PageEntry fetch(u32 tiles_ahead) const {
+    const u32 own = token + tiles_ahead * kStep + own_row();
+    return own < end ? fetch_page(p, request, own) : PageEntry{};
+  }
+
+  DEVICE void locate(PageEntry entry) {
+    const u32 own = token + own_row();
+    locate_token(p, entry, own, head, own < end, __cvta_generic_to_global(zero_row), rows);
   }
 
   // A lone warp refills before it waits, to keep more bytes in flight. A team makes one barrier serve both.
@@ -91,23 +102,22 @@ class TileStream {
   }
 
   DEVICE void copy(u32 stage, u32 side) {
-    if (token - own_row() < end) {
-      const u32 tile = shared_address(ring.rows[stage][side]);
+    if (token < end) {
+      const u32 lane_row = lane_index() / kRowLanes, lane_piece = lane_index() % kRowLanes;
+      const u32 target =
+          shared_address(ring.rows[stage][side]) + swizzled<kRowBytes>(first_row + lane_row, lane_piece);
       const u32 pieces = p.cache.sides[side].dim * bits_of(kFormat) / 128;
 #pragma unroll
-      for (u32 first = 0; first < kWarpTokens; first += kRowsAtOnce) {
-        const u32 row = first + lane_index() / kRowLanes;
-        const u64 source = __shfl_sync(kAllLanes, rows[side].data, row);
+      for (u32 row = 0; row < kWarpTokens; row += kRowsAtOnce) {
+        const u64 source = __shfl_sync(kAllLanes, rows[side].data, row + lane_row) + 16 * lane_piece;
 #pragma unroll
-        for (u32 line = 0; line < kPieces; line += kRowLanes) {
-          const u32 piece = line + lane_index() % kRowLanes;
-          copy_16_async(tile + swizzled<kRowBytes>(first_row() + row, piece), source + 16 * piece,
-                        source != 0 && piece < pieces);
+        for (u32 piece = 0; piece < kPieces; piece += kRowLanes) {
+          copy_16_async(moved<kRowBytes>(target, row, piece), source + 16 * piece,
+                        lane_piece + piece < pieces);
         }
       }
       if (is_integer(kFormat) && lane_index() < kWarpTokens) {
-        copy_8_async(shared_address(&ring.affines[stage][side][own_row()]), rows[side].affine,
-                     rows[side].data != 0);
+        copy_8_async(shared_address(&ring.affines[stage][side][own_row()]), rows[side].affine);
       }
     }
     commit_copies();

@@ -186,9 +186,8 @@ DEVICE void copy_16_async(u32 target, u64 source, bool wanted) {
 #endif
 }
 
-DEVICE void copy_8_async(u32 target, u64 source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(wanted ? 8 : 0)
-               : "memory");
+DEVICE void copy_8_async(u32 target, u64 source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -6,6 +6,9 @@
 DEVICE u32 lane_index() { return threadIdx.x % kWarpSize; }
 DEVICE u32 warp_index() { return threadIdx.x / kWarpSize; }
 
+// The shuffle shows the compiler that all lanes agree, so branches on the result need no divergence handling.
+DEVICE u32 uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
 template <u32 kLanes = kWarpSize>
 DEVICE float lanes_max(float x) {
 #pragma unroll
