@@ -69,8 +69,9 @@ impl Report {
         Box::new(Self { status, message: message.to_string(), lane: None, earlier_step: None })
     }
 
+    /// Names a lane, unless one is named already.
     pub fn in_lane(mut self: Box<Self>, lane: usize) -> Fault {
-        self.lane = Some(lane);
+        self.lane.get_or_insert(lane);
         self
     }
 }

@@ -44,12 +44,12 @@ fn free(address: u64, pinned: bool) -> Result<()> {
 }
 
 /// # Safety
-/// Of `to` and `from`, whichever is not `device_side` is valid for `bytes`.
-unsafe fn copy(to: u64, from: u64, bytes: usize, device_side: u64) -> Result<()> {
+/// Of `to` and `from`, whichever is not among `device_sides` is valid for `bytes`.
+unsafe fn copy(to: u64, from: u64, bytes: usize, device_sides: &[u64]) -> Result<()> {
     let device = current_device()?;
     driver().refuse_legacy_stream(device)?;
     let global = driver().global.clone();
-    check_range(&global, device_side, bytes as u64)?;
+    device_sides.iter().try_for_each(|&side| check_range(&global, side, bytes as u64))?;
     if bytes > 0 {
         non_null(to.min(from) as *const u8)?;
         // SAFETY: the snapshot keeps the device's side mapped, and the caller vouches for the host's.
@@ -84,12 +84,17 @@ entry_points! {
 
     fn cuMemcpyHtoD_v2(to: u64, from: *const c_void, bytes: usize) {
         // SAFETY: the caller's host buffer holds `bytes`.
-        unsafe { copy(to, from as u64, bytes, to) }
+        unsafe { copy(to, from as u64, bytes, &[to]) }
     }
 
     fn cuMemcpyDtoH_v2(to: *mut c_void, from: u64, bytes: usize) {
         // SAFETY: the caller's host buffer holds `bytes`.
-        unsafe { copy(to as u64, from, bytes, from) }
+        unsafe { copy(to as u64, from, bytes, &[from]) }
+    }
+
+    fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) {
+        // SAFETY: there is no host side.
+        unsafe { copy(to, from, bytes, &[to, from]) }
     }
 
     fn cuMemsetD8_v2(address: u64, value: u8, bytes: u64) {

@@ -86,7 +86,7 @@ fn find_mbarrier(
 
 /// The active lanes in groups that name the same mbarrier: one group, or else one for each lane.
 fn groups(warp: &Warp, base: &[Slot], mask: u32) -> impl Iterator<Item = u32> + use<> {
-    let together = base[..2].iter().all(|&slot| warp.uniform(slot, mask).is_some());
+    let together = warp.is_uniform(base, mask);
     each(mask).take(if together { 1 } else { 32 }).map(move |lane| if together { mask } else { 1 << lane })
 }
 

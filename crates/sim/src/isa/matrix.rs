@@ -4,6 +4,7 @@
 //! columns `2c` and `2c + 1` of row `r`.
 
 use super::minifloat::{Bf16, F16, Minifloat};
+use super::product::Left;
 use super::warp::warp_present;
 use crate::fault::{Result, ensure};
 use crate::machine::Warp;
@@ -15,69 +16,21 @@ use crate::ptx::syntax::{Type, U32};
 
 #[inline(always)]
 pub fn transposed(fragment: &Lanes) -> Lanes {
+    let moved = Lanes::from_fn(|lane| fragment.0[lane % 4 * 8 + lane / 4 % 2 * 4 + lane / 8]);
     let mut result = Lanes::default();
-    for rows in 0..4 {
-        for columns in 0..4 {
-            let (upper, lower) = (fragment.0[8 * rows + columns], fragment.0[8 * rows + 4 + columns]);
-            result.0[8 * columns + rows] = upper & 0xffff | lower << 16;
-            result.0[8 * columns + 4 + rows] = upper >> 16 | lower & 0xffff_0000;
+    for (result, pairs) in result.0.as_chunks_mut::<8>().0.iter_mut().zip(moved.0.as_chunks::<8>().0) {
+        for index in 0..4 {
+            result[index] = pairs[index] & 0xffff | pairs[4 + index] << 16;
+            result[4 + index] = pairs[index] >> 16 | pairs[4 + index] & 0xffff_0000;
         }
     }
     result
 }
 
-/// The even and the odd columns of a fragment.
-pub type Widened = [[f32; 32]; 2];
-
 #[inline(always)]
-pub fn widened<H: Minifloat>(fragment: &[u32; 32]) -> Widened {
-    let mut columns = [[0.0; 32]; 2];
-    for lane in 0..32 {
-        (columns[0][lane], columns[1][lane]) = (H::widen(fragment[lane]), H::widen(fragment[lane] >> 16));
-    }
-    columns
-}
-
-/// Adds `a` (16 x 16) times the transpose of `b` (8 x 16) to a 16 x 8 accumulator, in `mma`'s register order.
-#[inline(always)]
-pub fn accumulate<H: Minifloat>(a: &[Widened; 4], b: [&[u32; 32]; 2], sums: &mut [Lanes; 4]) {
-    // A row of the result is kept as its even columns and then its odd ones, as the registers hold it.
-    let mut by_depth = [[0; 32]; 2];
-    for (reordered, b) in by_depth.iter_mut().zip(b) {
-        for pair in 0..4 {
-            for place in 0..8 {
-                reordered[8 * pair + place] = b[4 * (place % 4 * 2 + place / 4) + pair];
-            }
-        }
-    }
-    let b = [widened::<H>(&by_depth[0]), widened::<H>(&by_depth[1])];
-    for half in 0..2 {
-        let mut rows = [[0f32; 8]; 8];
-        for depth in 0..4 {
-            multiply_rows(&mut rows, &a[half + depth / 2 * 2][depth % 2], &b[depth / 2][depth % 2]);
-        }
-        for (odd, sum) in sums[2 * half..][..2].iter_mut().enumerate() {
-            for lane in 0..32 {
-                sum.0[lane] = (f32::from_bits(sum.0[lane]) + rows[lane / 4][4 * odd + lane % 4]).to_bits();
-            }
-        }
-    }
-}
-
-/// A product of halves is exact in f32, so this needs no fused multiply.
-#[inline(always)]
-fn multiply_rows(rows: &mut [[f32; 8]; 8], a: &[f32; 32], b: &[f32; 32]) {
-    for (row, sums) in rows.iter_mut().enumerate() {
-        for (column, sum) in sums.iter_mut().enumerate() {
-            let term = |pair: usize| a[4 * row + pair] * b[8 * pair + column];
-            *sum += (term(0) + term(1)) + (term(2) + term(3));
-        }
-    }
-}
-
-#[inline(always)]
-pub fn registers<const N: usize>(warp: &Warp, slots: &[Slot]) -> [Lanes; N] {
-    std::array::from_fn(|index| Lanes(*warp.get(slots[index])))
+pub fn registers(warp: &Warp, slots: &[Slot]) -> [Lanes; 4] {
+    let register = |index: usize| warp.registers[slots[index] as usize];
+    [register(0), register(1), register(2), register(3)]
 }
 
 fn multiply_step<H: Minifloat>() -> Step {
@@ -87,13 +40,11 @@ fn multiply_step<H: Minifloat>() -> Step {
             if !warp_present(warp, mask)? {
                 return Ok(Flow::Wait);
             }
-            let mut a = [[[0.0; 32]; 2]; 4];
-            for (a, &slot) in a.iter_mut().zip(&slots[4..8]) {
-                *a = widened::<H>(warp.get(slot));
-            }
+            let register = |index: usize| &warp.registers[slots[index] as usize];
             let mut sums = registers(warp, &slots[10..]);
-            accumulate::<H>(&a, [warp.get(slots[8]), warp.get(slots[9])], &mut sums);
-            slots.iter().zip(sums).for_each(|(&slot, sum)| warp.set(slot, sum, ALL));
+            let a = Left::new::<H>([register(4), register(5), register(6), register(7)]);
+            a.accumulate::<H>([register(8), register(9)], &mut sums);
+            warp.set_all(slots, &sums, ALL);
             Ok(Flow::Next)
         },
     )

@@ -11,6 +11,7 @@ mod logic;
 mod matrix;
 mod minifloat;
 mod movement;
+mod product;
 mod synchronise;
 mod warp;
 mod wgmma;

@@ -151,8 +151,9 @@ fn load_step<E: Element, const N: usize>(address: Address) -> Step {
         move |warp, block, slots, mask| {
             let (results, base) = slots.split_at(N);
             let mut values = [Lanes::default(); N];
-            let is_uniform = |&slot: &Slot| warp.uniform(slot, mask).is_some();
-            if address.space == Space::Parameter && base.iter().all(is_uniform) {
+            if address.space == Space::Parameter
+                && (base == Register::ZERO.slots() || warp.is_uniform(base, mask))
+            {
                 let bytes = size_of::<[E; N]>();
                 let (_, pointer) = block.locate_lane(warp, first(mask), address, base, bytes, bytes)?;
                 // SAFETY: `locate_lane` checked that these bytes can be reached.
@@ -170,7 +171,7 @@ fn load_step<E: Element, const N: usize>(address: Address) -> Step {
                         .for_each(|(values, element)| values.0[lane] = element.into());
                 }
             }
-            results.iter().zip(values).for_each(|(&slot, values)| warp.set(slot, values, mask));
+            warp.set_all(results, &values, mask);
             Ok(Flow::Next)
         },
     )

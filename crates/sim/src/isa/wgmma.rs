@@ -1,7 +1,8 @@
 //! `wgmma`. Each warp computes its 16 rows at once; its reads of shared memory stay open until it waits.
 
-use super::matrix::{accumulate, registers, transposed, widened};
+use super::matrix::{registers, transposed};
 use super::minifloat::{Bf16, F16, Minifloat};
+use super::product::Left;
 use super::warp::warp_present;
 use crate::fault::{Result, ensure, fault};
 use crate::machine::clocks::Actor;
@@ -39,7 +40,11 @@ impl Matrix {
         let corner = match (self.width, self.transposed) {
             (16, _) => tile * self.stride + depth * self.leading,
             (_, false) => tile * self.stride + depth * 16,
-            (_, true) => tile / chunks * self.leading + tile % chunks * 16 + depth * self.stride,
+            (_, true) => {
+                (tile >> chunks.trailing_zeros()) * self.leading
+                    + (tile & (chunks - 1)) * 16
+                    + depth * self.stride
+            }
         };
         let view = block.clocks.view(warp.index);
         let stamp = block.clocks.stamp(Actor::Wgmma, warp.index, warp.step);
@@ -85,7 +90,7 @@ fn multiply_step<H: Minifloat>(form: Form) -> Step {
             let whole_group = (warp.index | 3) < block.clocks.warps();
             ensure!(whole_group, IllegalInstruction, "wgmma needs a whole group of four warps");
             let inputs = &slots[8 * form.tiles..];
-            let mut a = [[[0.0; 32]; 2]; 4];
+            let mut a = [Lanes::default(); 4];
             for (index, a) in (0..).zip(&mut a) {
                 let fragment = if form.a_in_registers {
                     Lanes(*warp.get(inputs[3 + index as usize]))
@@ -98,15 +103,16 @@ fn multiply_step<H: Minifloat>(form: Form) -> Step {
                         index / 2,
                     )?
                 };
-                *a = widened::<H>(&fragment.0.map(|pair| pair ^ form.negation));
+                *a = Lanes::from_fn(|lane| fragment.0[lane] ^ form.negation);
             }
+            let a = Left::new::<H>(a.each_ref());
             let b = Matrix::new(warp, inputs, form.transpose_b)?;
             let adds = warp.get(inputs[2])[0] != 0;
             for (tile, results) in (0..).zip(slots[..4 * form.tiles].chunks(4)) {
                 let b = [b.fragment(warp, block, tile, 0)?, b.fragment(warp, block, tile, 1)?];
                 let mut sums = if adds { registers(warp, results) } else { Default::default() };
-                accumulate::<H>(&a, [&b[0].0, &b[1].0], &mut sums);
-                results.iter().zip(sums).for_each(|(&slot, sum)| warp.set(slot, sum, ALL));
+                a.accumulate::<H>(b.each_ref(), &mut sums);
+                warp.set_all(results, &sums, ALL);
             }
             Ok(Flow::Next)
         },

@@ -1,7 +1,7 @@
 //! Turns a warp's addresses into host pointers, checking bounds, alignment and races.
 
-use super::clocks::{Actor, Stamp};
-use super::lanes::{ALL, Slot, each, first, has};
+use super::clocks::Actor;
+use super::lanes::{Lanes, Slot, each, first, has};
 use super::{Block, SHARED_START, Warp};
 use crate::fault::{Result, ensure, fault};
 
@@ -194,27 +194,44 @@ impl Block {
         if places.shared == 0 {
             return Ok(());
         }
+        let start = self.shared.as_ptr() as u64;
+        let offsets = Lanes::from_fn(|lane| places.pointers[lane].wrapping_sub(start) as u32);
+        // Neighbouring lanes that read the same address are checked as one.
+        let repeats =
+            Lanes::from_fn(|lane| u32::from(offsets.0[lane] == offsets.0[(lane + 31) % 32]).wrapping_neg());
+        let leaders = places.shared & !(repeats.mask() & places.shared << 1);
+        match bytes {
+            16 => self.note_groups::<16>(warp, &offsets, places.shared, leaders),
+            8 => self.note_groups::<8>(warp, &offsets, places.shared, leaders),
+            4 => self.note_groups::<4>(warp, &offsets, places.shared, leaders),
+            2 => self.note_groups::<2>(warp, &offsets, places.shared, leaders),
+            _ => self.note_groups::<1>(warp, &offsets, places.shared, leaders),
+        }
+    }
+
+    #[inline(never)]
+    fn note_groups<const BYTES: usize>(
+        &mut self,
+        warp: &Warp,
+        offsets: &Lanes,
+        mut lanes: u32,
+        mut leaders: u32,
+    ) -> Result<()> {
         let view = self.clocks.view(warp.index);
         let mut stamp = self.clocks.stamp(Actor::Thread, warp.index, warp.step);
-        let (start, mut left) = (self.shared.as_ptr() as u64, places.shared);
-        while left != 0 {
-            // Neighbouring lanes that read the same address are checked as one.
-            let lane = first(left);
-            let mut end = lane + 1;
-            while end < 32 && places.pointers[end] == places.pointers[lane] {
-                end += 1;
-            }
-            stamp.lanes = left & ALL >> (32 - end);
-            left &= !stamp.lanes;
-            let checked =
-                self.shadow.read(&view, (places.pointers[lane] - start) as usize, bytes, stamp.lanes, stamp);
-            checked.map_err(|fault| if fault.lane.is_some() { fault } else { fault.in_lane(lane) })?;
+        while leaders != 0 {
+            let lane = first(leaders);
+            leaders &= leaders - 1;
+            stamp.lanes = lanes & !leaders & leaders.wrapping_sub(1);
+            lanes ^= stamp.lanes;
+            let checked = self.shadow.read(&view, offsets.0[lane] as usize, BYTES, stamp.lanes, stamp);
+            checked.map_err(|fault| fault.in_lane(lane))?;
         }
         Ok(())
     }
 
     /// Stores `value(lane)` for each active lane, checking and recording those that go to shared memory.
-    #[inline(always)]
+    #[inline(never)]
     pub fn store<T: Copy + PartialEq>(
         &mut self,
         warp: &Warp,
@@ -224,12 +241,11 @@ impl Block {
     ) -> Result<()> {
         ensure!(places.read_only == 0, IllegalAddress, "a kernel's parameters cannot be written");
         let view = self.clocks.view(warp.index);
-        let stamp = self.clocks.stamp(actor, warp.index, warp.step);
+        let mut stamp = self.clocks.stamp(actor, warp.index, warp.step);
         let start = self.shared.as_ptr() as u64;
         for lane in each(mask) {
             let (pointer, value) = (places.at::<T>(lane), value(lane));
             if has(places.shared, lane) {
-                let mut stamp: Stamp = stamp;
                 stamp.lanes = 1 << lane;
                 // SAFETY: `locate` checked that the lane can reach a `T`, which is plain integers.
                 let unchanged = || unsafe { pointer.read_unaligned() } == value;

@@ -82,10 +82,10 @@ impl View<'_> {
     #[inline(always)]
     pub fn unordered(&self, earlier: Stamp, lanes: u32) -> u32 {
         let row = earlier.row();
-        let unknown = if earlier.lanes & earlier.lanes.wrapping_sub(1) == 0 {
-            if self.known[row * 32 + first(earlier.lanes)] >= earlier.epoch { 0 } else { earlier.lanes }
+        let known = &self.known[row * 32..][..32];
+        let unknown = if earlier.lanes.is_power_of_two() {
+            if self.knows(earlier) { 0 } else { earlier.lanes }
         } else {
-            let known = &self.known[row * 32..][..32];
             Lanes::from_fn(|lane| u32::from(known[lane] < earlier.epoch).wrapping_neg()).mask()
                 & earlier.lanes
         };
@@ -97,8 +97,22 @@ impl View<'_> {
         if own { unknown & !lanes } else { unknown }
     }
 
+    /// Whether the whole warp is ordered after the first of a stamp's lanes.
+    #[inline(always)]
+    pub fn knows(&self, earlier: Stamp) -> bool {
+        self.known[earlier.row() * 32 + first(earlier.lanes)] >= earlier.epoch
+    }
+
+    /// The common ways in which `unordered` comes to nothing.
+    #[inline(always)]
+    pub fn plainly_follows(&self, earlier: Stamp, lanes: u32) -> bool {
+        self.knows(earlier) && earlier.lanes & earlier.lanes.wrapping_sub(1) == 0
+            || earlier.lanes == lanes && earlier.row() == self.thread_row
+    }
+
+    #[inline(always)]
     pub fn is_fenced(&self, write: Stamp) -> bool {
-        write.is(Actor::Bulk) || self.fenced[write.row() * 32 + first(write.lanes)] >= write.epoch
+        self.fenced[write.row() * 32 + first(write.lanes)] >= write.epoch || write.is(Actor::Bulk)
     }
 
     /// Names one of a stamp's lanes, for a report.

@@ -68,7 +68,8 @@ impl Lanes {
     }
 }
 
-/// What the active lanes do after a step.
+/// What the active lanes do after a step. It is as wide as a fault, so a step returns in registers.
+#[repr(usize)]
 pub enum Flow {
     Next,
     Jump,
@@ -89,23 +90,28 @@ where
     Box::new(run)
 }
 
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
 /// Like [`step`], compiled a second time for AVX2. Mark `run` `#[inline(always)]`.
 pub fn vector_step<F>(run: F) -> Step
 where
     F: Fn(&mut Warp, &mut Block, &[Slot], u32) -> Result<Flow> + Send + Sync + 'static,
 {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if has_avx2() {
         // A closure takes on the target features of the function that it is written in.
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2<F>(run: F) -> Step
         where
             F: Fn(&mut Warp, &mut Block, &[Slot], u32) -> Result<Flow> + Send + Sync + 'static,
         {
-            #[expect(clippy::redundant_closure, reason = "it carries the features")]
             Box::new(move |warp, block, slots, mask| run(warp, block, slots, mask))
         }
-        // SAFETY: the processor has both features.
+        // SAFETY: the processor has the features.
         return unsafe { with_avx2(run) };
     }
     Box::new(run)

@@ -13,6 +13,19 @@ struct Cell {
     reads: [Stamp; 2],
 }
 
+impl Cell {
+    #[inline(always)]
+    fn add_reader(&mut self, stamp: Stamp) {
+        let latest = self.reads[0];
+        self.reads[0] = stamp;
+        if latest.row() != stamp.row() || stamp.is(Actor::Wgmma) && latest.lanes != stamp.lanes {
+            self.reads[1] = latest;
+        } else if latest.epoch == stamp.epoch {
+            self.reads[0].lanes |= latest.lanes;
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Chunk {
     first_cell: u32,
@@ -80,9 +93,37 @@ impl Shadow {
         &mut self.cells[chunk.first_cell as usize + ((offset % 16) >> chunk.grain)..][..bytes >> chunk.grain]
     }
 
+    /// The one cell of an access, if its chunk already has that grain.
+    #[inline(always)]
+    fn only_cell(&mut self, offset: usize, bytes: usize) -> Option<&mut Cell> {
+        let (chunk, grain) = (*self.chunks.get(offset / 16)?, bytes.trailing_zeros());
+        let index = chunk.first_cell as usize + ((offset % 16) >> grain);
+        if u32::from(chunk.grain) == grain { self.cells.get_mut(index) } else { None }
+    }
+
     /// Checks and records a read that `lanes` of the viewing warp ask for.
     #[inline(always)]
     pub fn read(&mut self, view: &View, offset: usize, bytes: usize, lanes: u32, stamp: Stamp) -> Result<()> {
+        if let Some(cell) = self.only_cell(offset, bytes)
+            && cell.write.lanes != 0
+            && view.knows(cell.write)
+            && (!stamp.is(Actor::Wgmma) || view.is_fenced(cell.write))
+        {
+            cell.add_reader(stamp);
+            return Ok(());
+        }
+        self.read_slowly(view, offset, bytes, lanes, stamp)
+    }
+
+    #[inline(never)]
+    fn read_slowly(
+        &mut self,
+        view: &View,
+        offset: usize,
+        bytes: usize,
+        lanes: u32,
+        stamp: Stamp,
+    ) -> Result<()> {
         for cell in self.cells(offset, bytes) {
             let write = cell.write;
             if write.lanes == 0 {
@@ -104,15 +145,7 @@ impl Shadow {
                 fault.earlier_step = Some(write.step());
                 return Err(fault);
             }
-            let latest = cell.reads[0];
-            let same_reader =
-                latest.row() == stamp.row() && (!stamp.is(Actor::Wgmma) || latest.lanes == stamp.lanes);
-            cell.reads[0] = stamp;
-            if !same_reader {
-                cell.reads[1] = latest;
-            } else if latest.epoch == stamp.epoch {
-                cell.reads[0].lanes |= latest.lanes;
-            }
+            cell.add_reader(stamp);
         }
         Ok(())
     }
@@ -127,6 +160,27 @@ impl Shadow {
         stamp: Stamp,
         unchanged: impl Fn() -> bool,
     ) -> Result<()> {
+        if let Some(cell) = self.only_cell(offset, bytes)
+            && !stamp.is(Actor::Atomic)
+            && view.plainly_follows(cell.write, lanes)
+            && view.plainly_follows(cell.reads[0], lanes)
+            && view.plainly_follows(cell.reads[1], lanes)
+        {
+            *cell = Cell { write: stamp, reads: Default::default() };
+            return Ok(());
+        }
+        self.write_slowly(view, (offset, bytes), lanes, stamp, unchanged())
+    }
+
+    #[inline(never)]
+    fn write_slowly(
+        &mut self,
+        view: &View,
+        (offset, bytes): (usize, usize),
+        lanes: u32,
+        stamp: Stamp,
+        unchanged: bool,
+    ) -> Result<()> {
         for cell in self.cells(offset, bytes) {
             let write = cell.write;
             let mut stamp = stamp;
@@ -135,7 +189,7 @@ impl Shadow {
             }
             let pending = if write.lanes == 0 { 0 } else { view.unordered(write, lanes) };
             if pending != 0 && !(write.is(Actor::Atomic) && stamp.is(Actor::Atomic)) {
-                if !unchanged() {
+                if !unchanged {
                     return Err(race(view, "writes", offset, write, pending, "writes"));
                 } else if (write.row(), write.epoch) == (stamp.row(), stamp.epoch) {
                     stamp.lanes |= write.lanes;

@@ -1,6 +1,6 @@
 //! One warp: its registers, and the paths that its lanes have diverged onto.
 
-use super::lanes::{ALL, Flow, Lanes, Slot, Value, each, first};
+use super::lanes::{ALL, Flow, Lanes, Slot, Value, first};
 use super::{Block, Program};
 use crate::fault::Result;
 
@@ -44,6 +44,13 @@ impl Warp {
         }
     }
 
+    #[inline(always)]
+    pub fn set_all(&mut self, slots: &[Slot], values: &[Lanes], mask: u32) {
+        for (&slot, values) in slots.iter().zip(values) {
+            self.set(slot, *values, mask);
+        }
+    }
+
     /// One lane of the 64-bit register in the first two slots.
     #[inline(always)]
     pub fn wide(&self, slots: &[Slot], lane: usize) -> u64 {
@@ -56,11 +63,18 @@ impl Warp {
     }
 
     /// The value of a register on which the active lanes agree, if they do.
+    #[inline(always)]
     pub fn uniform(&self, slot: Slot, mask: u32) -> Option<u32> {
         let values = self.get(slot);
         let value = values[first(mask)];
-        let everywhere = values.iter().fold(0, |differs, other| differs | other ^ value) == 0;
-        (everywhere || each(mask).all(|lane| values[lane] == value)).then_some(value)
+        (Lanes::from_fn(|lane| u32::from(values[lane] != value).wrapping_neg()).mask() & mask == 0)
+            .then_some(value)
+    }
+
+    /// Whether the active lanes agree on the 64-bit register in the first two slots.
+    #[inline(always)]
+    pub fn is_uniform(&self, slots: &[Slot], mask: u32) -> bool {
+        self.uniform(slots[0], mask).is_some() && self.uniform(slots[1], mask).is_some()
     }
 
     fn park(&mut self, step: usize, lanes: u32) {
@@ -113,9 +127,12 @@ impl Warp {
             self.step = step;
             let flow =
                 (op.run)(self, block, &program.slots[op.slots.start as usize..op.slots.end as usize], active);
-            match flow
-                .map_err(|fault| if fault.lane.is_some() { fault } else { fault.in_lane(first(active)) })?
-            {
+            // A branch of its own, as the jump table below is predicted badly.
+            if matches!(flow, Ok(Flow::Next)) {
+                step += 1;
+                continue;
+            }
+            match flow.map_err(|fault| fault.in_lane(first(active)))? {
                 Flow::Next => step += 1,
                 Flow::Jump if active == lanes && alone && done < quantum => step = op.target as usize,
                 Flow::Jump => {

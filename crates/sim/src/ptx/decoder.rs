@@ -325,6 +325,9 @@ impl<'a> Decoder<'a> {
     pub fn address(&mut self, space: Space) -> Result<(Address, Register)> {
         match self.operands.next() {
             Some(Operand::Address(Term::Name(name, offset))) => {
+                if let Some(Symbol::Variable(space, start)) = self.symbol(name) {
+                    return Ok((Address { space, offset: start.wrapping_add(offset) }, Register::ZERO));
+                }
                 let (base, own) = self.named(name)?;
                 Ok((Address { space: own.unwrap_or(space), offset }, base))
             }

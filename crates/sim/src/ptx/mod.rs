@@ -146,3 +146,27 @@ fn function<'a>(cursor: &mut Cursor<'a>, is_kernel: bool) -> Result<Option<Funct
     cursor.skip_block()?;
     Ok(Some(Function { name, is_kernel, results, parameters, max_threads, required_block, body }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_instruction_is_refused_before_the_sm_that_has_it() {
+        for (instruction, before, since) in [
+            ("tanh.approx.f32 r, r", 70, 75),
+            ("cp.async.wait_all", 75, 80),
+            ("cvt.rn.bf16x2.f32 r, r, r", 75, 80),
+            ("redux.sync.add.s32 r, r, -1", 75, 80),
+            ("cvt.rn.f16x2.e4m3x2 r, r", 86, 89),
+            ("mul.bf16x2 r, r, r", 89, 90),
+            ("griddepcontrol.wait", 89, 90),
+        ] {
+            let load = |sm| {
+                Module::load(&format!(".target sm_{sm}\n.entry k {{ .reg .b32 r; {instruction}; }}"), sm, 0)
+            };
+            assert!(load(since).is_ok(), "{instruction}");
+            assert!(load(before).is_err_and(|fault| fault.message.contains(&format!("needs SM {since}"))));
+        }
+    }
+}
