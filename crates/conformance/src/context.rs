@@ -55,9 +55,10 @@ impl<'t> Context<'t> {
 
     /// Runs a staged call and checks all that it did.
     pub fn complete(&self, call: &Call) -> Result<Results, Stop> {
-        call.run(self.executor())?;
-        self.finish()?;
-        call.check()
+        let ran = call.run(self.executor()).and_then(|()| self.finish());
+        ran.map_err(Stop::from)
+            .and_then(|()| call.check())
+            .map_err(|stop| Stop::Failed(format!("{stop}\nin a call with {}", call.scene.spec)))
     }
 
     /// Stages, runs and checks one attention call.

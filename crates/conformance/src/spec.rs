@@ -1,9 +1,11 @@
 //! The description of one attention call, from which its data and its reference follow.
 
+use std::fmt;
+
 use fastrand::Rng;
 use warpcell::DType;
 
-use crate::reference::Rotation;
+use crate::reference::{Rotation, cache_name};
 
 /// Every dtype that a cache can have.
 pub const CACHE_DTYPES: [DType; 6] =
@@ -256,5 +258,35 @@ impl Spec {
             Queries::Each(tokens) => vec![self.lengths.len(), *tokens],
             Queries::Ragged(counts) => vec![counts.iter().sum()],
         }
+    }
+}
+
+/// Enough of a call to tell which paths it takes.
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 12;
+        let Self { dtype, heads, cache, lengths, queries, spacing, .. } = self;
+        let more = if lengths.len() > SHOWN { " and more" } else { "" };
+        write!(
+            f,
+            "lengths {:?}{more}, queries {queries:?}, {heads} {dtype} heads ({spacing:?})",
+            &lengths[..lengths.len().min(SHOWN)]
+        )?;
+        let CacheSpec { dtype, heads, dims, layout, page_size, spacing, .. } = cache;
+        write!(f, " on {heads} {} of {dims:?} ({layout:?} by {page_size}, {spacing:?})", cache_name(*dtype))?;
+        let features = [
+            cache.heads_first.then(|| "heads first".into()),
+            (*dtype == DType::F8E4M3).then(|| format!("scales {:?}", cache.fp8_scales)),
+            self.window.map(|window| format!("window {window}")),
+            self.soft_cap.map(|cap| format!("soft cap {cap}")),
+            (self.bias != Bias::None).then(|| format!("{:?}", self.bias)),
+            self.sinks.map(|_| "sinks".into()),
+            self.fused.then(|| "new_kv".into()),
+            self.rope.map(|rope| format!("{rope:?}")),
+            (self.shared_prefix > 0).then(|| format!("shared prefix {}", self.shared_prefix)),
+            self.batch_invariant.then(|| "batch-invariant".into()),
+            self.splits.map(|splits| format!("{splits} splits")),
+        ];
+        features.iter().flatten().try_for_each(|feature| write!(f, ", {feature}"))
     }
 }

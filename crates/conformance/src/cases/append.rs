@@ -81,6 +81,12 @@ impl Append {
         self.run_with(context, self.slots.tensor())
     }
 
+    /// For a call that was given a bad scale, whose tokens then mean nothing.
+    pub fn check_all_but_its_slots(&self) -> Outcome {
+        self.stored.iter().try_for_each(|&(place, _)| self.cache.accept(place))?;
+        self.stage.verify()
+    }
+
     pub fn check(&self) -> Outcome {
         self.stored.iter().for_each(|&(place, first_row)| self.cache.store(place, &self.rows, first_row));
         self.stage.verify()

@@ -86,6 +86,11 @@ pub(super) fn add(list: &mut List) {
     add_case(list, "queries-in-reverse", ragged, "cu_q_lens", OneRequest, |call| {
         call.query_starts.set(&[VICTIM + 1], 1.0)
     });
+    let overlapping =
+        Spec::new(BF16, &[40; 5]).dim(64).with(|spec| spec.queries = Queries::Ragged(vec![5; 5]));
+    add_case(list, "queries-claimed-twice", overlapping, "cu_q_lens", WholeBatch, |call| {
+        call.query_starts.set_all(&[0, 25, 0, 25, 0, 25])
+    });
     let rotated = Spec::new(BF16, &[7, 20]).fused_step().with(|spec| spec.fused = false);
     add_case(list, "position-past-the-rope-table", rotated, "seq_lens", OneRequest, |call| {
         call.lengths.set(&[VICTIM], 21.0);
@@ -125,7 +130,7 @@ pub(super) fn add(list: &mut List) {
         let spec = Spec::new(F8E4M3, &[]).with(|spec| spec.cache.fp8_scales = Fp8Scales::OnDevice([0.0; 2]));
         let append = Append::new(context, &spec, I32, &[5])?;
         context.expect_fault(append.run(context), "scale")?;
-        append.stage.verify()
+        if context.gpu().is_some() { append.check_all_but_its_slots() } else { append.stage.verify() }
     })
     .exclusive();
 }

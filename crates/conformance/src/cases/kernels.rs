@@ -4,8 +4,9 @@ use fastrand::Rng;
 use warpcell::DType;
 
 use super::List;
+use super::numerics::families;
 use crate::reference::cache_name;
-use crate::spec::{CACHE_DTYPES, Spec};
+use crate::spec::{CACHE_DTYPES, Queries, Spec};
 use crate::staging::Stage;
 use crate::{Context, Outcome, Reader, ensure};
 
@@ -39,8 +40,25 @@ pub(super) fn add(list: &mut List) {
     }
     list.attend("mla/many-heads-one-long-part", Spec::new(DType::BF16, &[260]).mla(24).splits(1));
     list.attend("wide/causal-prompt", Spec::new(DType::BF16, &[140]).dim(64).heads(2, 1).tokens(140));
-    let many: Vec<_> = (0..300).map(|request| request * 7 % 13).collect();
-    list.attend("decode/more-requests-than-blocks", Spec::new(DType::F16, &many).dim(64).heads(1, 1));
+    let chunk = Spec::new(DType::F16, &[330]).dim(64).heads(1, 1).tokens(150).fused_step();
+    list.attend("wide/chunk-of-a-prompt-in-a-window", chunk.with(|spec| spec.window = Some(100)));
+    let mixed = Spec::new(DType::BF16, &[90, 150, 7, 40]).dim(64).heads(2, 1).fused_step();
+    list.attend(
+        "wide/prompts-among-decodes",
+        mixed.with(|spec| spec.queries = Queries::Ragged(vec![1, 100, 0, 2])),
+    );
+    for (family, spec) in families(&[1030, 1027, 1060]).into_iter().take(4) {
+        let spec = if family == "wide" { spec.heads(11, 1) } else { spec.heads(1, 1) };
+        list.attend(format!("prefix/{family}-of-1024-tokens"), spec.with(|spec| spec.shared_prefix = 1024));
+    }
+    let many: Vec<_> = (0..600).map(|request| request * 7 % 13).collect();
+    let many = Spec::new(DType::F16, &many).dim(64).heads(1, 1);
+    list.attend("decode/600-requests", many.clone());
+    let counts = (0..600).map(|request| if request % 9 == 0 { 2 } else { 0 }).collect();
+    list.attend(
+        "decode/600-ragged-requests",
+        many.fused_step().with(|spec| spec.queries = Queries::Ragged(counts)),
+    );
     let whole_chip = [
         ("decode/whole-chip-one-request", Spec::new(DType::BF16, &[4096]).dim(64).heads(2, 1)),
         ("decode/whole-chip-ragged", Spec::new(DType::F8E4M3, &[900, 0, 30, 301, 1]).dim(64)),

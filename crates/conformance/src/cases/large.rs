@@ -13,15 +13,15 @@ const NEEDLE: usize = 777;
 
 pub(super) fn add(list: &mut List) {
     list.add("large/million-tokens", |context| {
-        full_size_only(context, "large/million-token-window")?;
+        full_size_only(context)?;
         context.attend(&Spec::new(BF16, &[MILLION + 5, 3]).dim(64).heads(2, 1)).map(drop)
     });
     list.add("large/long-causal-prompt", |context| {
-        full_size_only(context, "wide/causal-prompt")?;
+        full_size_only(context)?;
         context.attend(&Spec::new(BF16, &[2048]).tokens(2048)).map(drop)
     });
     list.add("large/precision-at-131072-keys", |context| {
-        full_size_only(context, "large/precision-at-4096-keys")?;
+        full_size_only(context)?;
         keeps_precision(context, 131_072)
     });
     list.add("large/precision-at-4096-keys", |context| keeps_precision(context, 4096));
@@ -40,7 +40,7 @@ pub(super) fn add(list: &mut List) {
     ];
     for (name, spec) in batches {
         list.add(format!("large/{name}"), move |context| {
-            full_size_only(context, "the mix group")?;
+            full_size_only(context)?;
             context.attend(&spec).map(drop)
         });
     }
@@ -63,11 +63,11 @@ pub(super) fn add(list: &mut List) {
         .exclusive();
 }
 
-fn full_size_only(context: &Context, stand_in: &str) -> Outcome {
-    context.size(Ok(()), Err(Stop::Skipped(format!("needs a real GPU and no --small; {stand_in} stands in"))))
+fn full_size_only(context: &Context) -> Outcome {
+    context.size(Ok(()), Err(Stop::Skipped("too slow for anything but a real GPU without --small".into())))
 }
 
-/// Skips a case whose cache, of about `elements` a side, would take over half of a real GPU's memory.
+/// Skips a case whose `bytes` would take over half of a real GPU's memory.
 pub(super) fn needs_memory(context: &Context, bytes: usize) -> Outcome {
     let real = context.gpu().filter(|_| !context.target.is_simulator());
     if real.is_some_and(|gpu| !context.full_size || gpu.properties().memory_bytes < 2 * bytes) {

@@ -102,6 +102,17 @@ pub(super) fn add(list: &mut List) {
     }
     let batch = Spec::new(F16, &[19; 64]).dim(64).heads(2, 1).tokens(2).splits(2);
     list.attend("numerics/scratch-is-sized-by-query-rows", batch);
+    // Each tile raises the running maximum, or each lies far below it.
+    let (rising, falling): (Draw, Draw) = (
+        |rng, position, row| scaled(rng, row, 0.1, position as f32 / 40.0),
+        |rng, position, row| scaled(rng, row, 0.1, -(position as f32) / 8.0),
+    );
+    for (trend, keys) in [("rising", rising), ("falling", falling)] {
+        for (family, spec) in families(&[150]) {
+            let spec = spec.splits(1).with(|spec| (spec.draw_q, spec.draw_kv[0]) = (ONE, keys));
+            list.attend(format!("numerics/{family}-{trend}-scores"), spec);
+        }
+    }
     add_scales(list);
     add_extremes(list);
 }

@@ -4,9 +4,9 @@ use warpcell::DType::{BF16, F8E4M3, U8};
 
 use super::List;
 use super::numerics::families;
-use crate::spec::Spec;
+use crate::spec::{Queries, Spec};
 use crate::staging::{Call, Results};
-use crate::{Context, Outcome};
+use crate::{Context, Outcome, Stop};
 
 pub(super) fn add(list: &mut List) {
     let quantised = [("fp8", Spec::new(F8E4M3, &[])), ("int4", Spec::new(U8, &[]).dim(64))];
@@ -18,6 +18,8 @@ pub(super) fn add(list: &mut List) {
         })
         .exclusive();
     }
+    list.add("repeats/batch-invariant-beside-a-prompt", ignores_other_queries);
+    list.add("repeats/batch-invariant-with-a-shared-prefix", ignores_sharing);
     list.add("repeats/prefix-same-bits", |context| {
         let spec = Spec::new(BF16, &[150, 131, 129, 140, 133]).dim(64).heads(8, 1);
         same_bits_each_time(context, &spec.with(|spec| spec.shared_prefix = 128))
@@ -70,4 +72,29 @@ fn ignores_batch_mates(context: &Context, spec: &Spec) -> Outcome {
         alone.get_or_insert_with(|| own.clone()).same_bits(&format!("in a batch of {batch}"), &own)?;
     }
     Ok(())
+}
+
+/// The first request has one query token in both specs.
+fn first_request_agrees(context: &Context, specs: [Spec; 2]) -> Outcome {
+    let first_request = |spec: Spec| {
+        let (heads, dim) = (spec.heads, spec.cache.dims[1]);
+        let Results { out, lse } = context.attend(&spec.with(|spec| spec.batch_invariant = true))?;
+        Ok::<_, Stop>(Results { out: out[..heads * dim].into(), lse: lse[..heads].into() })
+    };
+    let [alone, together] = specs.map(first_request);
+    alone?.same_bits("in a batch", &together?)
+}
+
+fn ignores_other_queries(context: &Context) -> Outcome {
+    let alone = Spec::new(BF16, &[context.size(3000, 700)]).dim(64).heads(2, 1);
+    let together = alone.clone().with(|spec| {
+        spec.lengths.push(50);
+        spec.queries = Queries::Ragged(vec![1, 50]);
+    });
+    first_request_agrees(context, [alone, together])
+}
+
+fn ignores_sharing(context: &Context) -> Outcome {
+    let alone = Spec::new(BF16, &[600]).dim(64).heads(2, 1).with(|spec| spec.shared_prefix = 512);
+    first_request_agrees(context, [alone.clone(), alone.with(|spec| spec.lengths.push(513))])
 }

@@ -4,7 +4,7 @@ use std::thread;
 
 use warpcell::DType::{BF16, F16, F32, I8, I32};
 use warpcell::cuda::Stream;
-use warpcell::{Device, Executor, NewKv, append_kv};
+use warpcell::{Device, Executor, KvCache, NewKv, Sequences, append_kv};
 
 use super::List;
 use super::numerics::families;
@@ -34,6 +34,7 @@ pub(super) fn add(list: &mut List) {
         call.check().map(drop)
     });
     list.add("streams/two-streams-interleaved", two_streams).quick();
+    list.add("streams/waits-for-new-lengths-and-pages", waits_for_tables);
     list.add("streams/four-threads", |context| threads(context, false));
     list.add("streams/four-threads-on-one-stream", |context| threads(context, true));
     list.add("streams/second-device", second_device).exclusive();
@@ -71,6 +72,31 @@ fn waits_for_tokens(context: &Context, spec: &Spec) -> Outcome {
     let mut arguments = call.arguments()?;
     let new: NewKv<'_> = arguments.options.new_kv.take().expect("the call is a fused step");
     append_kv(context.executor(), new, &arguments.cache, slots.tensor())?;
+    arguments.run(context.executor())?;
+    context.finish()?;
+    call.check().map(drop)
+}
+
+/// The kernel ahead of the call writes its lengths and page table, which until then hold other, valid ones.
+fn waits_for_tables(context: &Context) -> Outcome {
+    let spec = Spec::new(BF16, &[128, 70, 1, 33, 90, 0, 17, 64]).with(|spec| spec.table_padding = None);
+    let (call, mut stage) = (Call::new(context, &spec)?, Stage::new(context.gpu()));
+    let fresh = [call.lengths.fetch()?, call.page_table.fetch()?].concat();
+    // An append to an f32 cache copies a row of any 32-bit words.
+    let (words, mut row) =
+        (fresh.len(), |name, role| stage.array(name, role, I32, &[fresh.len()], Spacing::Tight));
+    let (source, tables) = (row("k", Role::Input)?, row("tables", Role::Output)?);
+    source.set_all(&fresh);
+    tables.set_all(&vec![1; words]);
+    let slots = stage.vector("slots", I32, &[0])?;
+    stage.upload()?;
+    let [source_row, cache_row] =
+        [&source, &tables].map(|array| array.view(0, F32, &[1, 1, words], &[0, 0, 4]));
+    let (seq_lens, page_table) = (tables.first_columns(8), tables.view(32, I32, &[8, 8], &[32, 4]));
+    let mut arguments = call.arguments()?;
+    arguments.sequences = Sequences::Paged { page_table: page_table.tensor(), seq_lens: seq_lens.tensor() };
+    let cache = KvCache::new(cache_row.tensor(), cache_row.tensor());
+    append_kv(context.executor(), NewKv { k: source_row.tensor(), v: None }, &cache, slots.tensor())?;
     arguments.run(context.executor())?;
     context.finish()?;
     call.check().map(drop)

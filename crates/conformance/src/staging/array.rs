@@ -214,6 +214,16 @@ impl Array {
         self.view(0, self.dtype, &[&self.shape[..self.shape.len() - 1], &[columns]].concat(), &self.strides)
     }
 
+    /// The view at an index of the first axes.
+    pub fn at(&self, index: &[usize]) -> Self {
+        self.view(
+            self.offset_of(index) - self.offset,
+            self.dtype,
+            &self.shape[index.len()..],
+            &self.strides[index.len()..],
+        )
+    }
+
     fn len(&self) -> usize {
         self.shape.iter().product()
     }

@@ -154,6 +154,12 @@ impl StagedCache {
         }
     }
 
+    /// Takes whatever codes the device holds for a token as right.
+    pub fn accept(&self, [page, slot]: [usize; 2]) -> Result<()> {
+        (0..self.spec.stored_sides())
+            .try_for_each(|side| self.data[side].at(&[self.place_of(side, page), slot]).fetch().map(drop))
+    }
+
     /// An array of pages, as a caller with this layout holds it.
     fn as_held<'a>(&self, array: &'a Array) -> Result<Tensor<'a>> {
         let tensor = if self.spec.heads_first { array.tensor().transpose(1, 2)? } else { array.tensor() };
