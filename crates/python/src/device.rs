@@ -81,6 +81,12 @@ pub(crate) fn set_default_packs(folder: PathBuf) {
     DEFAULT_PACKS.get_or_init(|| folder);
 }
 
+/// XOR the bytes, on the CPU's threads. The benchmark times this for the read limit.
+#[pyfunction]
+pub(crate) fn read_bytes(py: Python<'_>, data: &[u8]) -> u8 {
+    py.detach(|| warpcell::cpu::read_bytes(data))
+}
+
 /// Raise ValueError if a kernel has met a bad length, page number, slot or scale, and forget the fault.
 ///
 /// A GPU reads those after the call has returned, so it skips the access and leaves the error here. This

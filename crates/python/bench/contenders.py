@@ -1,0 +1,80 @@
+"""warpcell, and PyTorch's own attention, which gets the easier job of a contiguous cache."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import warpcell
+from cases import Case
+from problem import FLOATS, Call, Contender, Problem
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def _warpcell(p: Problem, declare_prefix: bool = True) -> Call:
+    q, caches, table, seq_lens = p.q, p.caches, p.table, p.seq_lens
+    if p.case.q_tokens > 1:
+        q = q.unflatten(0, (p.batch, p.case.q_tokens))
+    common: dict[str, Any] = {"scale": p.scale}
+    if p.case.shared_prefix and declare_prefix:
+        common["shared_prefix"] = p.case.shared_prefix
+    if p.case.fused:
+        common |= {"k": p.new_k, "v": p.new_v, "cos_sin": p.cos_sin}
+    options = [common | {"k_scale": k, "v_scale": v} for k, v in p.scales] or [common] * p.copies
+
+    def call(i: int) -> Tensor:
+        k, v = caches[i]
+        out: Tensor = warpcell.decode_attention(q, k, v, table, seq_lens, **options[i])
+        return out
+
+    return call
+
+
+def _suits_pytorch(case: Case) -> bool:
+    uniform = len(set(case.lengths)) == 1 and (case.q_tokens == 1 or case.is_prompt)
+    return uniform and case.kv_dtype in FLOATS and not (case.mla or case.fused or case.shared_prefix)
+
+
+def _contiguous(p: Problem) -> list[tuple[Tensor, Tensor]]:
+    def gather(cache: Tensor) -> Tensor:
+        return cache[p.table.long()].flatten(1, 2)[:, : p.case.lengths[0]].transpose(1, 2).contiguous()
+
+    return [(gather(k), gather(v)) for k, v in p.caches]
+
+
+def _sdpa(backend: str, p: Problem) -> Call:
+    # Chosen once, because `sdpa_kernel` round each call would be charged to the eager time.
+    torch.backends.cuda.enable_flash_sdp(backend == "flash")
+    torch.backends.cuda.enable_cudnn_sdp(backend == "cudnn")
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_math_sdp(False)
+    q, caches, causal = p.q.unflatten(0, (p.batch, -1)).transpose(1, 2), _contiguous(p), p.case.is_prompt
+    attend = partial(scaled_dot_product_attention, q, scale=p.scale, is_causal=causal, enable_gqa=True)
+    return (lambda i: attend(*caches[i]).transpose(1, 2)) if causal else lambda i: attend(*caches[i])
+
+
+def _sdpa_folded(p: Problem) -> Call:
+    """A KV head's query heads pose as its query tokens, so the cache is read once."""
+    q, caches = p.q.unflatten(1, (p.case.kv_heads, -1)), _contiguous(p)
+    return lambda i: scaled_dot_product_attention(q, *caches[i], scale=p.scale)
+
+
+def _matmul_folded(p: Problem) -> Call:
+    q, caches = p.q.unflatten(1, (p.case.kv_heads, -1)), _contiguous(p)
+    return lambda i: (q @ caches[i][0].mT * p.scale).softmax(-1) @ caches[i][1]
+
+
+_WARPCELL = {
+    "warpcell": Contender(lambda _: True, _warpcell),
+    "warpcell-undeclared": Contender(
+        lambda case: case.shared_prefix > 0, partial(_warpcell, declare_prefix=False)
+    ),
+}
+ON_CUDA = _WARPCELL | {
+    f"sdpa-{backend}": Contender(_suits_pytorch, partial(_sdpa, backend)) for backend in ("flash", "cudnn")
+}
+ON_CPU = _WARPCELL | {
+    "sdpa-gqa": Contender(_suits_pytorch, partial(_sdpa, "flash")),
+    "sdpa-folded": Contender(_suits_pytorch, _sdpa_folded),
+    "matmul-folded": Contender(_suits_pytorch, _matmul_folded),
+}
