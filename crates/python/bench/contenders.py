@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 def _warpcell(p: Problem, declare_prefix: bool = True) -> Call:
     q, caches, table, seq_lens = p.q, p.caches, p.table, p.seq_lens
     if p.case.q_tokens > 1:
-        q = q.unflatten(0, (p.batch, p.case.q_tokens))
+        q = torch.unflatten(q, 0, (p.batch, p.case.q_tokens))
     common: dict[str, Any] = {"scale": p.scale}
     if p.case.shared_prefix and declare_prefix:
         common["shared_prefix"] = p.case.shared_prefix
@@ -48,19 +48,23 @@ def _sdpa(backend: str, p: Problem) -> Call:
     torch.backends.cuda.enable_cudnn_sdp(backend == "cudnn")
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_math_sdp(False)
-    q, caches, causal = p.q.unflatten(0, (p.batch, -1)).transpose(1, 2), _contiguous(p), p.case.is_prompt
+    q, caches, causal = (
+        torch.unflatten(p.q, 0, (p.batch, -1)).transpose(1, 2),
+        _contiguous(p),
+        p.case.is_prompt,
+    )
     attend = partial(scaled_dot_product_attention, q, scale=p.scale, is_causal=causal, enable_gqa=True)
     return (lambda i: attend(*caches[i]).transpose(1, 2)) if causal else lambda i: attend(*caches[i])
 
 
 def _sdpa_folded(p: Problem) -> Call:
     """A KV head's query heads pose as its query tokens, so the cache is read once."""
-    q, caches = p.q.unflatten(1, (p.case.kv_heads, -1)), _contiguous(p)
+    q, caches = torch.unflatten(p.q, 1, (p.case.kv_heads, -1)), _contiguous(p)
     return lambda i: scaled_dot_product_attention(q, *caches[i], scale=p.scale)
 
 
 def _matmul_folded(p: Problem) -> Call:
-    q, caches = p.q.unflatten(1, (p.case.kv_heads, -1)), _contiguous(p)
+    q, caches = torch.unflatten(p.q, 1, (p.case.kv_heads, -1)), _contiguous(p)
     return lambda i: (q @ caches[i][0].mT * p.scale).softmax(-1) @ caches[i][1]
 
 

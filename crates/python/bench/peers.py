@@ -53,7 +53,7 @@ class Results:
         except Exception as error:  # noqa: BLE001 - whatever a contender raises is its result.
             runs[name] = {"failed": f"{type(error).__name__}: {error}"[:500]}
             self.save()
-            if torch.cuda.is_initialized():
+            if self.data["device"] == "cuda":
                 _exit_if_cuda_is_broken()
         signal.alarm(0)
         self.save()

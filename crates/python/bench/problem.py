@@ -98,12 +98,14 @@ class Problem:
     @cached_property
     def reference(self) -> Tensor:
         outs, case = [], self.case
-        for request, q in enumerate(self.q.float().unflatten(0, (self.batch, case.q_tokens))):
+        for request, q in enumerate(torch.unflatten(self.q.float(), 0, (self.batch, case.q_tokens))):
             k, v, length = self._rows(0, request), self._rows(1, request), case.lengths[request]
             if case.fused:
                 q = self._rotated(q, length - 1)
                 k[-1], v[-1] = self._rotated(self.new_k[request], length - 1), self.new_v[request]
-            scores = torch.einsum("thgd,nhd->hgtn", q.unflatten(1, (case.kv_heads, -1)), k) * self.scale
+            scores = (
+                torch.einsum("thgd,nhd->hgtn", torch.unflatten(q, 1, (case.kv_heads, -1)), k) * self.scale
+            )
             future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(length - case.q_tokens + 1)
             weights = scores.masked_fill(future, -torch.inf).softmax(-1)
             outs.append(torch.einsum("hgtn,nhd->thgd", weights, v).flatten(1, 2))

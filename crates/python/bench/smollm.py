@@ -4,6 +4,7 @@ The saved file lets the tests (`--layers=FILE`) run on a GPU host that has no ne
 """
 
 import argparse
+import importlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Layer(NamedTuple):
 
 def capture(dtype: torch.dtype, prompt: str = PROMPT) -> list[Layer]:
     """Runs the model on the CPU, in `dtype`, with its default attention."""
-    import transformers
+    transformers: Any = importlib.import_module("transformers")  # Loading a saved file does not need it.
 
     layers = []
 
@@ -44,7 +45,7 @@ def capture(dtype: torch.dtype, prompt: str = PROMPT) -> list[Layer]:
 
     transformers.AttentionInterface.register("record", record)
     model = transformers.AutoModel.from_pretrained(MODEL, dtype=dtype, attn_implementation="record")
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     chat = [{"role": "user", "content": prompt}]
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
     with torch.no_grad():
