@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, ptr};
+use std::time::Duration;
+use std::{env, fs, ptr, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
@@ -17,6 +18,8 @@ pub const CUBIN: &str = "kernel.cubin";
 pub const PTX: &str = "kernel.ptx";
 pub const LOG: &str = "log";
 const JOB: &str = "job.json";
+/// A kernel takes seconds, but some sources send NVRTC into an endless loop.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// All that a compile depends on. The compiler is given the sources in memory and reads no file.
 #[derive(Serialize, Deserialize)]
@@ -62,6 +65,11 @@ type Get = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 /// The child's side of [`Job::run`]: writes the log, and the PTX and cubin if the source compiles.
 pub fn serve(compiler: &Path, folder: &Path) -> Result<()> {
     let job: Job = files::read_json(&folder.join(JOB))?;
+    thread::spawn(|| {
+        thread::sleep(TIME_LIMIT);
+        eprintln!("error: NVRTC has run for {TIME_LIMIT:?} on one kernel, so it is taken to be in a loop");
+        std::process::abort();
+    });
     // NVRTC opens its builtins by bare name, which finds a copy that is already loaded.
     let builtins = load(compiler, "libnvrtc-builtins.so")?;
     let nvrtc = load(compiler, "libnvrtc.so")?;
