@@ -15,9 +15,12 @@ struct Probe {
   __device__ u32 word() { return *((input += STRIDE) - STRIDE); }
   __device__ void put(u32 value) { *((output += STRIDE) - STRIDE) = value; }
 
+  // Split by `mov`: given a 32-bit store of a register that holds an f64, ptxas converts the number.
   __device__ void put_wide(u64 value) {
-    put(u32(value));
-    put(u32(value >> 32));
+    u32 low, high;
+    asm("mov.b64 {%0, %1}, %2;" : "=r"(low), "=r"(high) : "l"(value));
+    put(low);
+    put(high);
   }
 
   // Of any magnitude and either sign, so zero and -1 are common.

@@ -22,6 +22,9 @@ inline __device__ void run(Probe probe, ProbeParams) {
   RECORD32("redux.sync.max.u32 %0, %1, -1;", "r"(a));
   RECORD32("redux.sync.xor.b32 %0, %1, -1;", "r"(a));
 #endif
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
+  RECORD32("{ .reg .pred p; elect.sync _|p, -1; vote.sync.ballot.b32 %0, p, -1; popc.b32 %0, %0; }", "r"(a));
+#endif
   u32 value = a;
   if (lane < 16) {
     value = __shfl_xor_sync(0xffff, value, 5);
