@@ -1,5 +1,6 @@
 //! The data of an attention call, apart from where it lies in memory, and the results that it should give.
 
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
@@ -58,9 +59,10 @@ impl Scene {
         for position in 0..spec.shared_prefix {
             scene.add_token(&mut rng, position, false);
         }
+        let mut twins = BTreeMap::new();
         for (index, &length) in spec.lengths.iter().enumerate() {
-            let twins = spec.lengths[..index].iter().filter(|&&other| other == length).count();
-            scene.add_request(&mut stream_of((seed, length, twins)), length, spec.query_tokens(index));
+            let ordinal = *twins.entry(length).and_modify(|count| *count += 1).or_insert(0);
+            scene.add_request(&mut stream_of((seed, length, ordinal)), length, spec.query_tokens(index));
         }
         scene
     }

@@ -46,10 +46,7 @@ impl Memory {
         count: usize,
     ) -> Result<Self> {
         let mut block = vec![0; values.len() * dtype.size()];
-        block
-            .chunks_mut(dtype.size())
-            .zip(values)
-            .for_each(|(bytes, &value)| encode(dtype, value.into(), bytes));
+        encode(dtype, values.iter().map(|&value| value.into()), &mut block);
         Self::repeating(gpu, &block, count * dtype.size())
     }
 

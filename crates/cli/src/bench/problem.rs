@@ -259,7 +259,8 @@ impl<'w> Problem<'w> {
             expected.iter_mut().for_each(|element| element.tolerance *= recurrences.sqrt());
             let mut bytes = vec![0; v_dim * dtype.size()];
             self.out.read(row * bytes.len(), &mut bytes)?;
-            let actual: Vec<_> = bytes.chunks(dtype.size()).map(|bytes| decode(dtype, bytes)).collect();
+            let mut actual = Vec::new();
+            decode(dtype, &bytes, &mut actual);
             compare(&format!("out[{request}, {token}, {head}]"), &[v_dim], &actual, &expected)?;
         }
         Ok(())

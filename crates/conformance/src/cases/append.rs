@@ -7,7 +7,7 @@ use warpcell::{NewKv, Result, Tensor, append_kv};
 use super::List;
 use super::large::needs_memory;
 use crate::context::expect_refusal;
-use crate::reference::{Rows, cache_name, decode, round_to};
+use crate::reference::{Rows, cache_name, round_to};
 use crate::spec::{CACHE_DTYPES, Draw, Fp8Scales, Layout, Spacing, Spec, ZERO};
 use crate::staging::{Array, Role, Stage, StagedCache};
 use crate::{Context, Outcome, Stop, ensure};
@@ -165,7 +165,11 @@ pub(super) fn add(list: &mut List) {
             spec.cache.fp8_scales = Fp8Scales::Absent;
             spec.draw_kv = [|_, _, row| row.fill(1000.0), |_, _, row| row.fill(f32::NEG_INFINITY)];
         });
-        let stored = appended(context, &spec, I32, &[3])?.rows.map(|rows| decode(F8E4M3, rows.codes_of(0)));
+        let mut stored = Vec::new();
+        appended(context, &spec, I32, &[3])?
+            .rows
+            .iter()
+            .for_each(|rows| rows.dequantise(0, 1, 1.0, &mut stored));
         ensure(stored == [448.0, -448.0], format_args!("1000 and -inf were stored as {stored:?}"))
     });
     add_case(list, "no-tokens", Spec::new(BF16, &[]), I32, &[]);

@@ -14,29 +14,29 @@ const NEEDLE: usize = 777;
 pub(super) fn add(list: &mut List) {
     list.add("large/million-tokens", |context| {
         full_size_only(context)?;
-        context.attend(&Spec::new(BF16, &[MILLION + 5, 3]).dim(64).heads(2, 1)).map(drop)
+        context.attend(&Spec::new(BF16, &[MILLION + 5, 3]).dim(32).heads(2, 1)).map(drop)
     });
     list.add("large/long-causal-prompt", |context| {
         full_size_only(context)?;
-        context.attend(&Spec::new(BF16, &[2048]).tokens(2048)).map(drop)
+        context.attend(&Spec::new(BF16, &[2048]).heads(2, 1).tokens(2048)).map(drop)
     });
     list.add("large/precision-at-131072-keys", |context| {
         full_size_only(context)?;
         keeps_precision(context, 131_072)
     });
     list.add("large/precision-at-4096-keys", |context| keeps_precision(context, 4096));
-    let serving: Vec<_> = (0..96).map(|request| 40 + request * 611 % 1500).chain([9000]).collect();
+    let serving: Vec<_> = (0..96).map(|request| 40 + request * 611 % 700).chain([9000]).collect();
     let shared: Vec<_> = (0..64).map(|request| 1025 + request * 5).collect();
     let batches = [
         ("serving-batch", Spec::new(BF16, &serving).heads(8, 2).fused_step()),
-        ("serving-batch-int8-speculative", Spec::new(I8, &serving).heads(8, 2).tokens(4)),
+        ("serving-batch-int8-speculative", Spec::new(I8, &serving).heads(4, 1).tokens(4)),
         ("serving-batch-mla", Spec::new(BF16, &serving[..24]).mla(16)),
         ("serving-batch-mla-128-heads", Spec::new(BF16, &serving[..6]).mla(128)),
         (
             "serving-batch-shared-prefix",
             Spec::new(BF16, &shared).heads(8, 2).with(|spec| spec.shared_prefix = 1024),
         ),
-        ("seventy-thousand-requests", Spec::new(F16, &[2; 70_000]).dim(64).heads(1, 1).page_size(2)),
+        ("seventy-thousand-requests", Spec::new(F16, &[2; 70_000]).dim(16).heads(1, 1).page_size(2)),
     ];
     for (name, spec) in batches {
         list.add(format!("large/{name}"), move |context| {

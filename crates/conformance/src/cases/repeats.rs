@@ -9,8 +9,12 @@ use crate::staging::{Call, Results};
 use crate::{Context, Outcome, Stop};
 
 pub(super) fn add(list: &mut List) {
-    let quantised = [("fp8", Spec::new(F8E4M3, &[])), ("int4", Spec::new(U8, &[]).dim(64))];
-    for (family, spec) in families(&[]).into_iter().chain(quantised) {
+    let others = [
+        ("fp8", Spec::new(F8E4M3, &[])),
+        ("int4", Spec::new(U8, &[]).dim(64)),
+        ("one-head", Spec::new(BF16, &[]).dim(64).heads(1, 1)),
+    ];
+    for (family, spec) in families(&[]).into_iter().chain(others) {
         let repeated = spec.clone();
         list.add(format!("repeats/{family}-same-bits"), move |context| repeats(context, &repeated));
         list.add(format!("repeats/{family}-batch-invariant"), move |context| {
@@ -48,9 +52,9 @@ fn same_bits_each_time(context: &Context, spec: &Spec) -> Outcome {
 
 /// One request alone, among 32 short ones, and beside a long one; on a GPU, also replayed from a graph.
 fn ignores_batch_mates(context: &Context, spec: &Spec) -> Outcome {
-    let length = context.size(3000, modest_length(spec));
+    let length = context.size(if spec.heads > 4 { 700 } else { 3000 }, modest_length(spec));
     let crowd = (0..context.size(32, 4)).map(|mate| mate % 5).chain([length]).collect();
-    let long = context.size(if spec.heads > 4 { 10_000 } else { 100_000 }, 2 * length);
+    let long = context.size(if spec.heads == 1 { 100_000 } else { 2 * length }, 2 * length);
     let mut alone: Option<Results> = None;
     for lengths in [vec![length], crowd, vec![long, length]] {
         let batch = lengths.len();

@@ -113,6 +113,15 @@ pub fn merge<'a>(parts: impl Iterator<Item = (f64, &'a [f64])>, dim: usize, outp
     weigh(terms.collect(), dim, Precision { probabilities: DType::F32, output })
 }
 
+/// Sums over one output's terms: themselves, their magnitudes, their errors' bounds, and those squared.
+#[derive(Clone, Copy, Default)]
+struct Column {
+    value: f64,
+    size: f64,
+    errors: f64,
+    squares: f64,
+}
+
 fn weigh(mut terms: Vec<Term<'_>>, dim: usize, precision: Precision) -> ExpectedRow {
     terms.retain(|term| term.score != f64::NEG_INFINITY);
     let Some(max) = terms.iter().map(|term| term.score).reduce(f64::max) else {
@@ -124,34 +133,29 @@ fn weigh(mut terms: Vec<Term<'_>>, dim: usize, precision: Precision) -> Expected
     let total: f64 = terms.iter().map(|term| (term.score - max).exp()).sum();
     // A probability far below the largest is subnormal in f16, where its error no longer shrinks with it.
     let underflow = if precision.probabilities == DType::F16 { 2f64.powi(-25) / total } else { 0.0 };
-    let (mut out, mut sizes, mut errors, mut squares) =
-        (vec![0.0; dim], vec![0.0; dim], vec![0.0; dim], vec![0.0; dim]);
+    let mut columns = vec![Column::default(); dim];
     let (mut weight_errors, mut weight_squares) = (0.0, 0.0);
     for term in &terms {
         let weight = (term.score - max).exp() / total;
         let error = weight * (unit_roundoff(precision.probabilities) + term.noise) + underflow.min(weight);
         weight_errors += error;
         weight_squares += error * error;
-        for (column, value) in term.value.iter().enumerate() {
-            out[column] += weight * value;
-            sizes[column] += weight * value.abs();
-            errors[column] += error * value.abs();
-            squares[column] += (error * value).powi(2);
+        for (column, value) in columns.iter_mut().zip(term.value) {
+            column.value += weight * value;
+            column.size += weight * value.abs();
+            column.errors += error * value.abs();
+            column.squares += error * value * error * value;
         }
     }
     let likely = |worst: f64, squares: f64| worst.min(SPREAD * squares.sqrt());
     let smallest = if precision.output == DType::F16 { 2f64.powi(-25) } else { f32::MIN_POSITIVE.into() };
-    let element = |column: usize| {
-        let value: f64 = out[column];
+    let element = |Column { value, size, errors, squares }| {
         let rounding = value.abs() * (unit_roundoff(precision.output) + weight_errors) + smallest;
-        Expected {
-            value,
-            tolerance: rounding + likely(errors[column], squares[column]) + sizes[column] * SUM_NOISE,
-        }
+        Expected { value, tolerance: rounding + likely(errors, squares) + size * SUM_NOISE }
     };
     let lse = max + total.ln();
     let tolerance = likely(weight_errors, weight_squares) + SUM_NOISE * (1.0 + lse.abs());
-    ExpectedRow { out: (0..dim).map(element).collect(), lse: Expected { value: lse, tolerance } }
+    ExpectedRow { out: columns.into_iter().map(element).collect(), lse: Expected { value: lse, tolerance } }
 }
 
 /// ALiBi's slope for a head: a geometric series for the largest power of two, then every other slope of the next.

@@ -20,45 +20,54 @@ fn nearest_fp8(value: f32) -> u8 {
     (above - usize::from(!up)) as u8 | if value.is_sign_negative() { 0x80 } else { 0 }
 }
 
-/// Stores the nearest value of `dtype`, with ties to even. fp8 saturates.
-pub fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
+/// Stores the nearest values of `dtype` end to end, with ties to even. fp8 saturates.
+pub fn encode(dtype: DType, values: impl IntoIterator<Item = f64>, bytes: &mut [u8]) {
+    fn fill<const N: usize>(bytes: &mut [u8], elements: impl Iterator<Item = [u8; N]>) {
+        bytes.as_chunks_mut().0.iter_mut().zip(elements).for_each(|(bytes, element)| *bytes = element);
+    }
+    let values = values.into_iter();
     match dtype {
-        DType::F32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
-        DType::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
-        DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
-        DType::F8E4M3 => bytes[0] = nearest_fp8(value as f32),
-        DType::I8 | DType::U8 | DType::I32 | DType::I64 => {
-            bytes.copy_from_slice(&(value as i64).to_le_bytes()[..dtype.size()]);
-        }
+        DType::F32 => fill(bytes, values.map(|value| (value as f32).to_le_bytes())),
+        DType::F16 => fill(bytes, values.map(|value| f16::from_f32(value as f32).to_le_bytes())),
+        DType::BF16 => fill(bytes, values.map(|value| bf16::from_f32(value as f32).to_le_bytes())),
+        DType::F8E4M3 => fill(bytes, values.map(|value| [nearest_fp8(value as f32)])),
+        DType::I8 | DType::U8 => fill(bytes, values.map(|value| [value as i32 as u8])),
+        DType::I32 => fill(bytes, values.map(|value| (value as i32).to_le_bytes())),
+        DType::I64 => fill(bytes, values.map(|value| (value as i64).to_le_bytes())),
     }
 }
 
-/// The value of the element that `bytes` starts with.
-pub fn decode(dtype: DType, bytes: &[u8]) -> f64 {
-    fn first<const N: usize>(bytes: &[u8]) -> [u8; N] {
-        std::array::from_fn(|index| bytes[index])
+/// Adds the values of the elements in `bytes` to `values`.
+pub fn decode(dtype: DType, bytes: &[u8], values: &mut Vec<f64>) {
+    fn elements<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = [u8; N]> {
+        bytes.as_chunks().0.iter().copied()
     }
+    let fp8 = |[code]: [u8; 1]| {
+        let magnitude = FP8_VALUES.get(usize::from(code & 0x7f)).map_or(f64::NAN, |&value| value.into());
+        magnitude.copysign((code as i8).into())
+    };
     match dtype {
-        DType::F32 => f32::from_le_bytes(first(bytes)).into(),
-        DType::F16 => f16::from_le_bytes(first(bytes)).to_f32().into(),
-        DType::BF16 => bf16::from_le_bytes(first(bytes)).to_f32().into(),
-        DType::F8E4M3 => {
-            let magnitude = FP8_VALUES.get(usize::from(bytes[0] & 0x7f)).map_or(f64::NAN, |&v| v.into());
-            if bytes[0] < 0x80 { magnitude } else { -magnitude }
+        DType::F32 => values.extend(elements(bytes).map(f32::from_le_bytes).map(f64::from)),
+        DType::F16 => {
+            values.extend(elements(bytes).map(|bytes| f64::from(f16::from_le_bytes(bytes).to_f32())))
         }
-        DType::I8 => (bytes[0] as i8).into(),
-        DType::U8 => bytes[0].into(),
-        DType::I32 => i32::from_le_bytes(first(bytes)).into(),
-        DType::I64 => i64::from_le_bytes(first(bytes)) as f64,
+        DType::BF16 => {
+            values.extend(elements(bytes).map(|bytes| f64::from(bf16::from_le_bytes(bytes).to_f32())))
+        }
+        DType::F8E4M3 => values.extend(elements(bytes).map(fp8)),
+        DType::I8 => values.extend(elements(bytes).map(i8::from_le_bytes).map(f64::from)),
+        DType::U8 => values.extend(elements(bytes).map(u8::from_le_bytes).map(f64::from)),
+        DType::I32 => values.extend(elements(bytes).map(i32::from_le_bytes).map(f64::from)),
+        DType::I64 => values.extend(elements(bytes).map(|bytes| i64::from_le_bytes(bytes) as f64)),
     }
 }
 
-/// Rounds each value to the nearest of `dtype`.
+/// Rounds each value to the nearest of a float `dtype`.
 pub fn round_to(dtype: DType, values: &mut [f32]) {
-    let mut bytes = [0; 8];
-    for value in values {
-        encode(dtype, (*value).into(), &mut bytes[..dtype.size()]);
-        *value = decode(dtype, &bytes) as f32;
+    match dtype {
+        DType::F16 => values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32()),
+        DType::BF16 => values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32()),
+        _ => {}
     }
 }
 

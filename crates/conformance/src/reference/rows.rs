@@ -29,9 +29,7 @@ impl Rows {
             self.pairs.extend(pair.iter().flat_map(|part| part.to_le_bytes()));
         } else {
             let scale = if dtype == DType::F8E4M3 { fp8_scale } else { 1.0 };
-            for (value, code) in values.iter().zip(codes.chunks_exact_mut(dtype.size())) {
-                encode(dtype, (value / scale).into(), code);
-            }
+            encode(dtype, values.iter().map(|value| (value / scale).into()), codes);
         }
         start / bytes
     }
@@ -49,19 +47,20 @@ impl Rows {
 
     /// Adds the values of a row's first `columns` to `values`.
     pub fn dequantise(&self, row: usize, columns: usize, fp8_scale: f32, values: &mut Vec<f64>) {
-        let (dtype, codes) = (self.dtype, self.codes_of(row));
-        let (zero, scale) = match dtype {
-            DType::F8E4M3 => (0.0, fp8_scale.into()),
+        let (codes, start) = (&self.codes_of(row)[..row_bytes(self.dtype, columns)], values.len());
+        if self.dtype == DType::U8 {
+            values.extend(codes.iter().flat_map(|byte| [byte & 15, byte >> 4]).map(f64::from));
+        } else {
+            decode(self.dtype, codes, values);
+        }
+        let [zero, scale] = match self.dtype {
+            DType::F8E4M3 => [0.0, fp8_scale],
             DType::I8 | DType::U8 => {
-                (decode(DType::F32, self.pair_of(row)), decode(DType::F32, &self.pair_of(row)[4..]))
+                [0, 1].map(|part| f32::from_le_bytes(self.pair_of(row).as_chunks().0[part]))
             }
-            _ => (0.0, 1.0),
+            _ => return,
         };
-        let code = |column: usize| match dtype {
-            DType::U8 => f64::from(codes[column / 2] >> (column % 2 * 4) & 15),
-            _ => decode(dtype, &codes[column * dtype.size()..]),
-        };
-        values.extend((0..columns).map(|column| (code(column) - zero) * scale));
+        values[start..].iter_mut().for_each(|code| *code = (*code - f64::from(zero)) * f64::from(scale));
     }
 }
 

@@ -44,8 +44,11 @@ impl Allocation {
     fn fill_with_poison(&self) {
         let mut image = self.image.borrow_mut();
         for range in &self.live {
-            let bytes = image[range.clone()].iter_mut().zip(range.clone());
-            bytes.for_each(|(byte, at)| *byte = self.poison[at % 2]);
+            let (poison, part) =
+                ([0, 1].map(|byte| self.poison[(range.start + byte) % 2]), &mut image[range.clone()]);
+            let (pairs, odd) = part.as_chunks_mut();
+            pairs.fill(poison);
+            odd.fill(poison[0]);
         }
     }
 
@@ -233,13 +236,17 @@ impl Array {
         self.offset + index.iter().zip(&self.strides).map(|(at, stride)| at * stride).sum::<usize>()
     }
 
-    /// Where each element is, in row-major order.
-    fn offsets(&self) -> impl Iterator<Item = usize> {
-        let (leading, last) = (&self.shape[..self.shape.len() - 1], self.shape.len() - 1);
-        let rows = (0..leading.iter().product()).map(|row| self.offset_of(&coordinates(row, leading)));
-        rows.flat_map(move |start| {
-            (0..self.shape[last]).map(move |column| start + column * self.strides[last])
-        })
+    /// The bytes of each run along the last axis, which is contiguous, in row-major order.
+    fn rows(&self) -> impl Iterator<Item = Range<usize>> {
+        let (leading, bytes) = (&self.shape[..self.shape.len() - 1], self.columns() * self.dtype.size());
+        let count = self.len().checked_div(self.columns()).unwrap_or(0);
+        (0..count)
+            .map(|row| self.offset_of(&coordinates(row, leading)))
+            .map(move |start| start..start + bytes)
+    }
+
+    fn columns(&self) -> usize {
+        self.shape[self.shape.len() - 1]
     }
 
     pub fn write(&self, index: &[usize], bytes: &[u8]) {
@@ -247,29 +254,29 @@ impl Array {
     }
 
     pub fn set(&self, index: &[usize], value: f64) {
-        let mut image = self.allocation.image.borrow_mut();
-        encode(self.dtype, value, &mut image[self.offset_of(index)..][..self.dtype.size()]);
+        encode(self.dtype, [value], &mut self.allocation.image.borrow_mut()[self.offset_of(index)..]);
     }
 
     /// Sets the first elements, in row-major order.
     pub fn set_all<T: Into<f64> + Copy>(&self, values: &[T]) {
         let mut image = self.allocation.image.borrow_mut();
-        for (at, &value) in self.offsets().zip(values) {
-            encode(self.dtype, value.into(), &mut image[at..][..self.dtype.size()]);
+        for (bytes, row) in self.rows().zip(values.chunks(self.columns().max(1))) {
+            encode(self.dtype, row.iter().map(|&value| value.into()), &mut image[bytes]);
         }
     }
 
     /// Reads the elements from the device, and accepts them into the host image.
     pub fn fetch(&self) -> Result<Vec<f64>> {
-        let Some(end) = self.offsets().max() else { return Ok(Vec::new()) };
-        let bytes = self.allocation.download(self.offset..end + self.dtype.size())?;
+        let end = self.rows().map(|row| row.end).max().unwrap_or(self.offset);
+        let (bytes, mut values) =
+            (self.allocation.download(self.offset..end)?, Vec::with_capacity(self.len()));
         let mut image = self.allocation.image.borrow_mut();
-        let accept = |at: usize| {
-            let element = &bytes[at - self.offset..][..self.dtype.size()];
-            image[at..][..element.len()].copy_from_slice(element);
-            decode(self.dtype, element)
-        };
-        Ok(self.offsets().map(accept).collect())
+        for row in self.rows() {
+            let fetched = &bytes[row.start - self.offset..row.end - self.offset];
+            image[row].copy_from_slice(fetched);
+            decode(self.dtype, fetched, &mut values);
+        }
+        Ok(values)
     }
 
     /// The device address of an element.

@@ -152,10 +152,9 @@ impl Call {
         for (index, request) in scene.requests.iter().enumerate() {
             self.query_starts.set(&[index + 1], request.queries.end as f64);
             for position in request.own.end.saturating_sub(request.queries.len())..request.own.end {
-                let row = scene.spec.rope.map_or(Vec::new(), |rope| rope.cos_sin(position));
-                row.iter()
-                    .enumerate()
-                    .for_each(|(column, &value)| self.cos_sin.set(&[position, column], value.into()));
+                if let Some(rope) = scene.spec.rope {
+                    self.cos_sin.at(&[position]).set_all(&rope.cos_sin(position));
+                }
             }
         }
         self.query_starts.set(&[0], 0.0);
