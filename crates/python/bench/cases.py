@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-CASES_FILE = Path(__file__).parents[2] / "cli" / "cases.csv"
+CASES_FILE = Path(__file__).resolve().parents[2] / "cli" / "cases.csv"
 MLA_LATENT = 512
 
 

@@ -134,7 +134,7 @@ def plot(machine: str, rows: list[Row], path: Path) -> None:
         (
             "warpcell, calls apart",
             [row.share("warpcell", "apart_us") for row in rows],
-            {"c": "w", "ec": blue},
+            {"c": "none", "ec": blue},
         ),
         (
             "best FlashInfer",
@@ -152,10 +152,10 @@ def plot(machine: str, rows: list[Row], path: Path) -> None:
     ):
         figure = Figure(figsize=(9, 1.6 + 0.27 * len(rows)), layout="constrained")
         axes = figure.subplots()
-        for order, (label, shares, style) in enumerate(series):
+        for label, shares, style in series:
             if points := [(share, index) for index, share in enumerate(shares) if share]:
                 across, down = zip(*points, strict=True)
-                axes.scatter(across, down, s=32, label=label, zorder=9 - order, **style)
+                axes.scatter(across, down, s=32, label=label, zorder=3, **style)
         axes.axvline(1, color="black", linewidth=1)
         axes.set_yticks(range(len(rows)), [row.name for row in rows])
         axes.set(ylim=(len(rows) - 0.4, -0.6), xlim=(0, max(1.05, axes.get_xlim()[1])))

@@ -79,3 +79,10 @@ def test_integer_caches_have_the_documented_bytes(backend, rng, dtype, fused):
     batch.check(batch.arguments(**cache))
     for name, expected in stored.items():
         np.testing.assert_array_equal(backend.get(cache[name]), expected, err_msg=name)
+
+
+def test_fp8_saturates(pytorch):
+    k = pytorch.put([[[1e4, -1e4, 449, 1, 0, 0, 0, 0]]], "float32")
+    cache = pytorch.put(np.zeros((1, 1, 1, 8)), "float8_e4m3fn")
+    warpcell.append_kv(k, None, cache, cache, pytorch.put([0], "int32"))
+    assert pytorch.get(cache).flatten()[:4].tolist() == [448, -448, 448, 1]
