@@ -14,8 +14,9 @@ use super::workload::{HeadOrder, Workload, parse_cache_dtype};
 const BUILT_IN: &str = include_str!("../../cases.csv");
 const MAX_BYTES: u64 = 16 << 20;
 const REQUIRED: [&str; 7] = ["name", "kind", "q_heads", "kv_heads", "head_dim", "kv_dtype", "lengths"];
-const OPTIONAL: [&str; 7] =
-    ["page_size", "head_order", "q_tokens", "shared_prefix", "window", "fused", "batch_invariant"];
+/// Nothing reads `notes`. Other names are refused, because a misspelt one would time the wrong shape.
+const OPTIONAL: [&str; 8] =
+    ["page_size", "head_order", "q_tokens", "shared_prefix", "window", "fused", "batch_invariant", "notes"];
 
 /// The cases in a file, or the built-in ones.
 pub fn read(path: Option<&Path>) -> Result<Vec<Workload>> {
@@ -44,7 +45,7 @@ fn parse(text: &str) -> Result<Vec<Workload>> {
         ensure!(
             known,
             "unknown column {column:?}; the columns are {}",
-            [REQUIRED, OPTIONAL].concat().join(", ")
+            [&REQUIRED[..], &OPTIONAL].concat().join(", ")
         );
         ensure!(!columns[..index].contains(column), "two columns are named {column}");
     }
@@ -185,6 +186,7 @@ mod tests {
             clean.replace(',', ";"),
             clean.replace(',', "\t"),
             clean.replace(',', " , ").replace('\n', ",,\n,,\n\n"),
+            clean.replace("fused\n", "fused,Notes\n").replace("true\n", "true,\"slow, once\"\n"),
             format!("Shapes for Monday,,\n\n{clean}"),
             clean
                 .replace("q_heads", "Q Heads")

@@ -94,7 +94,7 @@ fn keeps_precision(context: &Context, length: usize) -> Outcome {
     let mut call = Call::new(context, &spec)?;
     [1, 64].into_iter().try_for_each(|splits| {
         call.scene.spec.splits = Some(splits);
-        call.reset()?;
+        call.erase_outputs()?;
         context.complete(&call).map(drop).map_err(|stop| stop.during(format!("{splits} parts")))
     })
 }

@@ -102,7 +102,7 @@ fn draw(family: Family, cache: DType, layout: Layout, feature: usize, rng: &mut 
 }
 
 pub(super) fn add(list: &mut List) {
-    let mut rng = Rng::with_seed(0x6d69_78);
+    let mut rng = Rng::with_seed(0x006d_6978);
     for (feature, (feature_name, _)) in FEATURES.iter().enumerate() {
         let decode = CACHE_DTYPES.map(|cache| ("decode", Family::Decode, cache));
         let others = [
@@ -173,7 +173,7 @@ mod tests {
             seed: u64,
         ) {
             let family = [Family::Decode, Family::Wide, Family::Mla, Family::MlaManyHeads][family];
-            let spec = draw(family, CACHE_DTYPES[cache], Layout::ALL[layout], feature, &mut Rng::with_seed(seed));
+            let spec = draw(family, CACHE_DTYPES[cache], Layout::ALL[layout], feature, &mut fastrand::Rng::with_seed(seed));
             let outcome = Context::new(&Target::cpu(), seed, false)?.attend(&spec).map(drop);
             prop_assert_eq!(outcome, Ok(()), "{:?}", spec);
         }

@@ -7,6 +7,7 @@ use warpcell::DType::{self, BF16, F8E4M3, F16, F32, I8, U8};
 use super::{List, expect_values};
 use crate::reference::cache_name;
 use crate::spec::{CACHE_DTYPES, Draw, Fp8Scales, ONE, Queries, Spec, draw_random};
+use crate::staging::Call;
 use crate::{Context, Outcome};
 
 const POSITION: Draw = |_, position, row| row.fill(position as f32);
@@ -97,6 +98,10 @@ pub(super) fn add(list: &mut List) {
     for (family, spec) in families(&[6, 4, 20]) {
         let ragged = spec.clone().with(|spec| spec.queries = Queries::Ragged(vec![3, 0, 1]));
         list.attend(format!("numerics/{family}-request-with-no-queries"), ragged);
+        let padded = spec.clone().with(|spec| spec.queries = Queries::Ragged(vec![2, 1, 3]));
+        list.add(format!("numerics/{family}-rows-that-no-request-owns"), move |context| {
+            allows_padding_rows(context, &padded)
+        });
         let short = spec.tokens(3).fused_step().with(|spec| spec.lengths = vec![2, 0]);
         list.attend(format!("numerics/{family}-more-queries-than-keys"), short);
     }
@@ -181,6 +186,16 @@ fn ignores_garbage(context: &Context, spec: &Spec) -> Outcome {
         clean.same_bits(&format!("with {poison:02x?} past the end"), &with_poison(poison)?)?;
     }
     Ok(())
+}
+
+/// A graph's q is padded to a fixed size. Here the last request gives up its rows.
+fn allows_padding_rows(context: &Context, spec: &Spec) -> Outcome {
+    let (call, last) = (Call::new(context, spec)?, spec.lengths.len() - 1);
+    call.query_starts.set(&[last + 1], call.scene.requests[last].queries.start as f64);
+    call.stage.upload()?;
+    call.run(context.executor())?;
+    context.finish()?;
+    call.check_except(Some(last)).map(drop)
 }
 
 fn counts_the_sink_once(context: &Context, spec: &Spec) -> Outcome {

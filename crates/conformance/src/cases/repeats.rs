@@ -44,6 +44,7 @@ fn same_bits_each_time(context: &Context, spec: &Spec) -> Outcome {
     let call = Call::new(context, spec)?;
     let first = context.complete(&call)?;
     for repeat in 1..context.size(20, 3) {
+        call.erase_outputs()?;
         call.run(context.executor())?;
         first.same_bits(&format!("repeat {repeat}"), &call.fetch()?)?;
     }
@@ -63,9 +64,10 @@ fn ignores_batch_mates(context: &Context, spec: &Spec) -> Outcome {
             &spec.clone().with(|spec| (spec.lengths, spec.batch_invariant) = (lengths, true)),
         )?;
         match context.stream() {
-            // SAFETY: `call` outlives the replay, which `finish` waits for.
             Ok(stream) if batch == 2 => {
-                unsafe { stream.replay(&stream.capture(|| call.run(context.executor()))?) }?
+                let graph = stream.capture(|| call.run(context.executor()))?;
+                // SAFETY: `call` outlives the replay, which `finish` waits for.
+                unsafe { stream.replay(&graph) }?;
             }
             _ => call.run(context.executor())?,
         }

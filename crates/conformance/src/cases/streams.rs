@@ -105,10 +105,10 @@ fn waits_for_tables(context: &Context) -> Outcome {
 fn two_streams(context: &Context) -> Outcome {
     context.stream()?;
     let (other, spec) = (context.on(context.gpu())?, split_call(context));
-    let mut lanes =
+    let lanes =
         [(context, Call::new(context, &spec)?), (&other, Call::seeded(&other, &spec, context.seed + 1)?)];
     let serial = [context.complete(&lanes[0].1)?, other.complete(&lanes[1].1)?];
-    lanes.iter_mut().try_for_each(|(_, call)| call.reset())?;
+    lanes.iter().try_for_each(|(_, call)| call.erase_outputs())?;
     for _ in 0..context.size(100, 2) {
         lanes.iter().try_for_each(|(context, call)| call.run(context.executor()))?;
     }
@@ -125,6 +125,8 @@ fn threads(context: &Context, share_the_stream: bool) -> Outcome {
         let context = if share_the_stream { context } else { &own };
         let call = Call::seeded(context, &split_call(context), context.seed + index)?;
         (0..context.size(50, 1)).try_for_each(|_| call.run(context.executor()))?;
+        call.check()?;
+        call.erase_outputs()?;
         context.complete(&call).map(drop)
     };
     thread::scope(|scope| {

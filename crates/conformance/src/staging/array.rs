@@ -265,6 +265,12 @@ impl Array {
         }
     }
 
+    /// Returns the whole allocation to poison, on the device too.
+    pub fn erase(&self) -> Result<()> {
+        self.allocation.fill_with_poison();
+        self.allocation.upload()
+    }
+
     /// Reads the elements from the device, and accepts them into the host image.
     pub fn fetch(&self) -> Result<Vec<f64>> {
         let end = self.rows().map(|row| row.end).max().unwrap_or(self.offset);

@@ -276,6 +276,11 @@ impl Call {
         Ok(results)
     }
 
+    /// Poisons the outputs again, so that a repeat which writes nothing cannot pass.
+    pub fn erase_outputs(&self) -> Result<()> {
+        self.out.erase().and(self.lse.erase())
+    }
+
     /// Reads the outputs, once the work that makes them has run.
     pub fn fetch(&self) -> Result<Results> {
         Ok(Results {
