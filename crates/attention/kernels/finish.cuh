@@ -1,5 +1,9 @@
-// From a block's softmax states to the output. A split unit's blocks leave their states in scratch memory,
-// and the last to finish merges them in a fixed order, so no block waits for another and the bits never vary.
+// From a block's softmax states to the output.
+//
+// A split unit's blocks each take a ticket, then store their states in zeroed scratch memory. The holder of
+// the last ticket merges them in a fixed order, so the bits never vary, and zeroes the memory again. It may
+// have to wait for a state, but only from a block that is running and waits for nothing. A fence before the
+// ticket would avoid that, at the cost of two more trips to L2.
 #pragma once
 
 #include "queries.cuh"
@@ -20,17 +24,23 @@ DEVICE u64 prefix_row(const AttentionParams& p, const QueryRow& row, u32 part) {
          static_cast<u64>((token * p.heads + row.head) * p.division.prefix_parts + part) * state_row_bytes(p);
 }
 
-// Loads kBatch states at a time, since each round costs a trip to L2.
-template <u32 kBatch>
+// Loads kBatch states at a time, since each round costs a trip to L2. With kAwait they may be still on their
+// way.
+template <u32 kBatch, bool kAwait = false>
 DEVICE void absorb_stored(State& state, u64 first, u32 stride, u32 count, u32 dim, u32 column) {
 #pragma unroll 1
-  for (u32 done = 0; done < count; done += kBatch, first += static_cast<u64>(kBatch) * stride) {
+  for (u32 done = 0; done < count;) {
     State parts[kBatch];
+    bool arrived = true;
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
       parts[i] = done + i < count ? State::load(first + i * stride, dim, column) : State::empty();
     }
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) arrived &= done + i >= count || parts[i].has_arrived();
+    if (kAwait && !arrived) continue;
     state.absorb(parts);
+    done += kBatch, first += static_cast<u64>(kBatch) * stride;
   }
 }
 
@@ -55,13 +65,27 @@ DEVICE void for_each_quad(u32 rows, u32 dim, Body body) {
   }
 }
 
+DEVICE bool merges_splits(const AttentionParams& p, const Work& work) {
+  return work.splits > 1 && p.division.pass != Pass::kPrefix;
+}
+
+// Call it once the whole block has finished with its keys, and as soon as may be: the answer takes a trip to
+// L2.
+DEVICE u32 take_split_ticket(const AttentionParams& p, const Work& work) {
+  return threadIdx.x == 0 && merges_splits(p, work) ? take_ticket(p.counters + 4 * work.slot, work.splits)
+                                                    : 0;
+}
+
+#ifndef MERGE_BATCH
+#define MERGE_BATCH 8
+#endif
 // `state_of(row, column)` gives the block's State for four columns. Rows have at most kDim columns.
 template <u32 kThreads, u32 kDim, typename StateOf>
-DEVICE void finish_block(const AttentionParams& p, const Work& work, const QueryRow* rows, StateOf state_of) {
-  constexpr u32 kMergeBatch = 16;
-  const u32 dim = p.cache.sides[kValues].dim;
-  const bool prefix = p.division.pass == Pass::kPrefix;
-  const bool split = work.splits > 1;
+DEVICE void finish_block(const AttentionParams& p, const Work& work, const QueryRow* rows, u32 ticket,
+                         StateOf state_of) {
+  constexpr u32 kMergeBatch = MERGE_BATCH;
+  const u32 dim = p.cache.sides[kValues].dim, stride = p.division.slot_rows * state_row_bytes(p);
+  const bool prefix = p.division.pass == Pass::kPrefix, split = work.splits > 1;
   if (split || prefix) {
     for_each_quad<kThreads, kDim>(work.rows, dim, [&](u32 row, u32 column) {
       if (prefix && rows[row].position < 0) return;
@@ -69,18 +93,22 @@ DEVICE void finish_block(const AttentionParams& p, const Work& work, const Query
           prefix ? prefix_row(p, rows[row], work.split) : partial_row(p, work.slot + work.split, row);
       state_of(row, column).store(target, dim, column);
     });
-    if (prefix) return;
-    __syncthreads();
-    if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(p.counters + 4 * work.slot, work.splits))) return;
+    if (prefix || !__syncthreads_or(ticket == work.splits - 1)) return;
   }
   for_each_quad<kThreads, kDim>(work.rows, dim, [&](u32 row, u32 column) {
     State state = State::empty();
     if (split) {
-      const u32 stride = p.division.slot_rows * state_row_bytes(p);
-      absorb_stored<kMergeBatch>(state, partial_row(p, work.slot, row), stride, work.splits, dim, column);
+      absorb_stored<kMergeBatch, true>(state, partial_row(p, work.slot, row), stride, work.splits, dim,
+                                       column);
     } else {
       state = state_of(row, column);
     }
     finish_row(p, rows[row], column, state);
   });
+  if (!split) return;
+  __syncthreads();
+  const u64 states = partial_row(p, work.slot, 0);
+#pragma unroll 4
+  for (u32 offset = 16 * threadIdx.x; offset < work.splits * stride; offset += 16 * kThreads)
+    store_fresh_float4(states + offset, {});
 }

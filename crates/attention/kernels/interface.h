@@ -61,7 +61,7 @@ struct Division {
   u32 first_request, requests;
   u32 forced_splits, spare_blocks, batch_invariant, least_split_keys;
   float merge_ratio;
-  u32 slot_rows, prefix_parts, early_blocks, early_keys;
+  u32 slot_rows, prefix_parts, early_blocks, early_keys, handover_keys, unused;
 };
 
 enum class Fault : u32 { kLength, kQueryLengths, kPage, kSlot, kScale };
@@ -99,10 +99,7 @@ struct MergeParams {
   u32 unused;
 };
 
-// The most requests in one launch of an attention kernel.
-constexpr u32 kMostRequests = 512;
-
 // A stored softmax state is a row's sums, then its peak and weight, padded to keep rows 16-byte aligned.
 constexpr u32 kStateExtraFloats = 4;
 
-static_assert(sizeof(AttentionParams) == 600 && sizeof(AppendParams) == 296 && sizeof(MergeParams) == 152);
+static_assert(sizeof(AttentionParams) == 608 && sizeof(AppendParams) == 296 && sizeof(MergeParams) == 152);

@@ -5,28 +5,47 @@
 #include "requests.cuh"
 
 // A page's number, or with page pointers the addresses of its keys and of its values.
-struct PageEntry {
+struct alignas(16) PageEntry {
   u64 keys, values;
 };
 
 DEVICE bool has_page_pointers(const Cache& cache) { return cache.sides[kKeys].pointers.base != 0; }
 
+DEVICE u64 pointer_address(const Cache& cache, u32 side, u32 row, u32 column) {
+  return cache.sides[side].pointers.base + row * cache.sides[side].pointers.row + 8ull * column;
+}
+
+DEVICE u64 number_address(const Requests& all, u32 request, u32 column) {
+  return all.page_table.base + request * all.page_table.row + 4ull * column;
+}
+
 DEVICE PageEntry fetch_pointers(const Cache& cache, u32 row, u32 column) {
-  const Table &keys = cache.sides[kKeys].pointers, &values = cache.sides[kValues].pointers;
-  return {load_fresh_u64(keys.base + row * keys.row + 8ull * column),
-          load_fresh_u64(values.base + row * values.row + 8ull * column)};
+  return {load_fresh_u64(pointer_address(cache, kKeys, row, column)),
+          load_fresh_u64(pointer_address(cache, kValues, row, column))};
 }
 
 // `token` counts from the start of the request's first page, so it includes a packed request's start.
 DEVICE PageEntry fetch_page(const AttentionParams& p, u32 request, u32 token) {
-  const Requests& all = p.requests;
   const u32 column = divide(token, p.by_page_size);
-  if (all.layout == Layout::kPaged) {
-    return {load_fresh_u32(all.page_table.base + request * all.page_table.row + 4ull * column), 0};
-  }
+  if (p.requests.layout == Layout::kPaged)
+    return {load_fresh_u32(number_address(p.requests, request, column)), 0};
   if (has_page_pointers(p.cache)) return fetch_pointers(p.cache, request, column);
-  return {all.layout == Layout::kDense ? request : 0, 0};
+  return {p.requests.layout == Layout::kDense ? request : 0, 0};
 }
+
+#if __CUDA_ARCH__ >= 800
+// Replaces an entry of the same request, in shared memory, as part of the open group of copies. Loads return
+// in order, so a plain one would stall behind every copy in flight.
+DEVICE void copy_page_async(const AttentionParams& p, u32 request, u32 token, PageEntry& entry) {
+  const u32 column = divide(token, p.by_page_size);
+  if (p.requests.layout == Layout::kPaged) {
+    copy_async<4>(shared_address(&entry.keys), number_address(p.requests, request, column));
+  } else if (has_page_pointers(p.cache)) {
+    copy_async<8>(shared_address(&entry.keys), pointer_address(p.cache, kKeys, request, column));
+    copy_async<8>(shared_address(&entry.values), pointer_address(p.cache, kValues, request, column));
+  }
+}
+#endif
 
 DEVICE u32 place_in_page(const AttentionParams& p, u32 token) {
   return token - divide(token, p.by_page_size) * p.cache.page_size;
@@ -50,30 +69,24 @@ DEVICE CacheRow locate_row(const Cache& cache, u32 side, PageEntry page, u32 pla
           origin + row_of(cache.sides[side].scales, number, place, head)};
 }
 
-// Both rows of a token. They are `absent` if it is not `wanted` or, which is a fault, if its page is bad.
+// Both rows of a token. They are `absent` if it is not `wanted` or if its page is bad, which is a fault to
+// `report`.
 DEVICE void locate_token(const AttentionParams& p, PageEntry page, u32 token, u32 head, bool wanted,
-                         u64 absent, CacheRow (&rows)[2]) {
+                         u64 absent, CacheRow (&rows)[2], bool report = true) {
   const bool good = is_good_page(p.cache, page);
   const u32 place = place_in_page(p, token);
 #pragma unroll
   for (u32 side = 0; side < 2; ++side) rows[side] = locate_row(p.cache, side, page, place, head);
   if (wanted && good) return;
-  if (wanted) raise_fault(p.faults, Fault::kPage);
+  if (wanted && report) raise_fault(p.faults, Fault::kPage);
   rows[kKeys] = rows[kValues] = {absent, absent};
 }
 
-#ifndef PREFETCH_STEP
-#define PREFETCH_STEP 128
-#endif
 DEVICE void prefetch_row(const Cache& cache, u32 side, CacheRow row) {
   if (side == kValues && cache.v_in_k) return;
   const u32 bytes = cache.sides[side].dim / kChunk * bits_of(cache.format);
-#if PREFETCH_BULK && __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.data), "r"(bytes));
-#else
 #pragma unroll 1
-  for (u32 offset = 0; offset < bytes; offset += PREFETCH_STEP) prefetch_line(row.data + offset);
-#endif
+  for (u32 offset = 0; offset < bytes; offset += 128) prefetch_line(row.data + offset);
   if (is_integer(cache.format)) prefetch_line(row.affine);
 }
 

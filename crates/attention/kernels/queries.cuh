@@ -44,11 +44,27 @@ DEVICE QueryRow describe_row(const AttentionParams& p, const Work& work, u32 row
           0};
 }
 
-// Zeros for a row that sees no keys, and for columns past the head size.
+// Eight columns of a query, on their way from memory. They are zeros for a row that sees no keys, and past
+// the head size.
+struct QueryColumns {
+  u64 source = 0;
+  Chunk columns = {};
+
+  // `format` is q's, passed apart in case the caller knows it at compile time.
+  DEVICE QueryColumns(const AttentionParams& p, Format format, const QueryRow& row, u32 column) {
+    if (row.position < 0 || column >= p.cache.sides[kKeys].dim) return;
+    source = row_of(p.q, row.request, row.token, row.head);
+    columns = load_columns(format, source, column);
+  }
+
+  DEVICE void finish(const AttentionParams& p, Format format, const QueryRow& row, u32 column,
+                     Values& x) const {
+    rotate(format, source, column, columns, p.rotation, source ? row.position : -1, x);
+  }
+};
+
 DEVICE void load_query(const AttentionParams& p, const QueryRow& row, u32 column, Values& x) {
-  fill(x, [](u32) { return 0.0f; });
-  if (row.position < 0 || column >= p.cache.sides[kKeys].dim) return;
-  load_rotated(p.format, row_of(p.q, row.request, row.token, row.head), column, p.rotation, row.position, x);
+  QueryColumns(p, p.format, row, column).finish(p, p.format, row, column, x);
 }
 
 // Whether scores of `count` keys from `key` on can skip `adjust_score`.

@@ -21,32 +21,43 @@ struct alignas(16) Request {
   u32 q_tokens;
 
   DEVICE int position_of(u32 query) const { return static_cast<int>(length - q_tokens + query); }
+};
 
-  DEVICE bool operator!=(const Request& other) const {
-    return start != other.start || length != other.length || q_start != other.q_start ||
-           q_tokens != other.q_tokens;
+// A request as the caller gave it.
+struct RequestBounds {
+  u32 start, end, q_start, q_end;
+
+  DEVICE bool operator!=(const RequestBounds& other) const {
+    return ((start ^ other.start) | (end ^ other.end) | (q_start ^ other.q_start) | (q_end ^ other.q_end)) !=
+           0;
   }
 };
 
-// A request with a bad length is empty, and one with bad query bounds has no queries. Either is a fault if
-// `report`, which is off while the previous kernel may still be writing the lengths.
-DEVICE Request read_request(const AttentionParams& p, u32 index, bool report) {
-  const Requests& all = p.requests;
+DEVICE RequestBounds fetch_bounds(const Requests& all, u32 index) {
   const bool packed = all.layout == Layout::kPacked;
-  const u32 start = packed ? load_fresh_u32(all.lengths + 4ull * index) : 0;
-  const u32 end = load_fresh_u32(all.lengths + 4ull * (index + packed));
-  const u32 q_start = all.cu_q_lens ? load_fresh_u32(all.cu_q_lens + 4ull * index) : 0;
-  const u32 q_end = all.cu_q_lens ? load_fresh_u32(all.cu_q_lens + 4ull * (index + 1)) : all.q_tokens;
+  RequestBounds bounds{0, load_fresh_u32(all.lengths + 4ull * (index + packed)), 0, all.q_tokens};
+  if (packed) bounds.start = load_fresh_u32(all.lengths + 4ull * index);
+  if (all.cu_q_lens) {
+    bounds.q_start = load_fresh_u32(all.cu_q_lens + 4ull * index);
+    bounds.q_end = load_fresh_u32(all.cu_q_lens + 4ull * (index + 1));
+  }
+  return bounds;
+}
 
-  Request request{start, end - start, q_start, q_end - q_start};
-  if (q_start > q_end || q_end > all.q_tokens) {
-    if (report) raise_fault(p.faults, Fault::kQueryLengths);
+// A request with a bad length is empty, and one with bad query bounds has no queries. `on_fault` hears of
+// either.
+template <typename OnFault>
+DEVICE Request check_bounds(const Requests& all, u32 index, RequestBounds bounds, OnFault on_fault) {
+  Request request{bounds.start, bounds.end - bounds.start, bounds.q_start, bounds.q_end - bounds.q_start};
+  if (bounds.q_start > bounds.q_end || bounds.q_end > all.q_tokens) {
+    on_fault(Fault::kQueryLengths);
     request.q_start = request.q_tokens = 0;
   }
   const bool has_prefix = all.shared_prefix == 0 || request.length >= all.shared_prefix + request.q_tokens ||
                           (request.length == 0 && index != 0);
-  if (start > end || end > all.capacity || request.length > all.positions || !has_prefix) {
-    if (report) raise_fault(p.faults, Fault::kLength);
+  if (bounds.start > bounds.end || bounds.end > all.capacity || request.length > all.positions ||
+      !has_prefix) {
+    on_fault(Fault::kLength);
     request.start = request.length = 0;
   }
   return request;
@@ -70,7 +81,8 @@ DEVICE QueryToken find_query_token(const AttentionParams& p, u32 flat, Request& 
   } else {
     index = flat / all.q_tokens, token = flat % all.q_tokens;
   }
-  request = read_request(p, index, true);
+  request =
+      check_bounds(all, index, fetch_bounds(all, index), [&](Fault fault) { raise_fault(p.faults, fault); });
   const u32 query = token - request.q_start;
   return {index, token, query < request.q_tokens ? request.position_of(query) : -1};
 }

@@ -3,12 +3,18 @@
 
 #include "interface.h"
 
-// Eight columns from `column` on. A negative position, or a rotation with no pairs, leaves them as they are.
-DEVICE void load_rotated(Format format, u64 row, u32 column, const Rotation& rotation, int position,
-                         Values& x) {
-  u32 bits[kChunk];
+// Eight columns from `column` on, not yet widened.
+DEVICE Chunk load_columns(Format format, u64 row, u32 column) {
+  Chunk columns;
 #pragma unroll
-  for (u32 i = 0; i < kChunk; ++i) bits[i] = load_float_bits(format, row, column + i);
+  for (u32 i = 0; i < kChunk; ++i) columns.word[i] = load_float_bits(format, row, column + i);
+  return columns;
+}
+
+// A negative position, or a rotation with no pairs, leaves the columns as they are.
+DEVICE void rotate(Format format, u64 row, u32 column, const Chunk& columns, const Rotation& rotation,
+                   int position, Values& x) {
+  const u32* bits = columns.word;
   if (rotation.pairs == 0 || position < 0) return fill(x, [&](u32 i) { return widen(format, bits[i]); });
   const float* cosines = &global<float>(rotation.cos_sin.base + position * rotation.cos_sin.row);
   const u32 distance = rotation.interleaved ? 1 : rotation.pairs;

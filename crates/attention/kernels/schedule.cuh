@@ -21,25 +21,26 @@ struct Work {
 
 template <u32 kThreads>
 struct ScheduleMemory {
-  Request requests[kMostRequests];
   float weights[kThreads / kWarpSize];
   u32 blocks[kThreads / kWarpSize], slots[kThreads / kWarpSize];
 };
 
-// Splits are multiples of kTile keys.
-template <u32 kThreads, u32 kRows, u32 kTile>
+// Each thread looks after one of the launch's requests. Splits are multiples of kTile keys, and kCopies
+// neighbouring blocks are given the same work. `memory` and `work` are shared.
+//
+// A block that starts before the previous kernel has ended plans from lengths that may be stale. That plan is
+// a guess, good for warming L2, and is made again unless the lengths turn out to be the same.
+template <u32 kThreads, u32 kRows, u32 kTile, u32 kCopies = 1>
 struct Scheduler {
   const AttentionParams& p;
   ScheduleMemory<kThreads>& memory;
   Work& work;
+  RequestBounds planned = {};
+  bool planned_badly = false;
 
-  // Fills in `work`, which like `memory` is shared, and returns once the previous kernel has ended. `memory`
-  // is then free.
-  //
-  // A block that starts early plans from lengths that may be stale, and uses that only to warm L2. Nothing it
-  // computes rests on those reads: it plans again if the lengths turn out to have changed.
+  // Fills in `work`, and returns once the previous kernel has ended. `memory` is then free.
   DEVICE void run() {
-    bool settled = !kStartsEarly || blockIdx.x >= p.division.early_blocks;
+    bool settled = !may_guess();
     if (settled) take_turn();
 #pragma unroll 1
     for (;; settled = true) {
@@ -47,18 +48,84 @@ struct Scheduler {
       if (settled) return;
       prefetch();
       take_turn();
-      if (!lengths_changed()) return;
+      if (!__syncthreads_or(is_stale(fetch()))) return;
+    }
+  }
+
+  // Only fills in `work`, for a kernel that knows the lengths to be settled and their faults reported.
+  DEVICE void repeat() { plan(false); }
+
+  // A stale page pointer could be any address, whereas a stale page number is checked against the cache's
+  // size.
+  DEVICE bool may_guess() const {
+    return kStartsEarly && blockIdx.x < p.division.early_blocks && !has_page_pointers(p.cache);
+  }
+
+  DEVICE RequestBounds fetch() const {
+    return threadIdx.x < p.division.requests ? fetch_bounds(p.requests, own_request()) : RequestBounds{};
+  }
+
+  // A bad request is planned again too, so that its fault is reported.
+  DEVICE bool is_stale(RequestBounds now) const { return now != planned || planned_badly; }
+
+  DEVICE void plan(bool report) {
+    constexpr u32 kWarps = kThreads / kWarpSize;
+    planned = fetch();
+    Request request{};
+    if (threadIdx.x < p.division.requests) {
+      request = check_bounds(p.requests, own_request(), planned, [&](Fault fault) {
+        planned_badly = true;
+        if (report) raise_fault(p.faults, fault);
+      });
+      // To the prefix pass, the whole batch's queries are one request that sees all of the prefix.
+      if (p.division.pass == Pass::kPrefix)
+        request = {0, min(request.length, p.requests.shared_prefix), 0, p.query_tokens};
+    }
+    float weight = lanes_sum(weight_of(request));
+    if (lane_index() == 0) memory.weights[warp_index()] = weight;
+    if (threadIdx.x == 0) work = {};
+    __syncthreads();
+
+    weight = 0;
+#pragma unroll
+    for (u32 warp = 0; warp < kWarps; ++warp) weight += memory.weights[warp];
+    const u32 own_block = blockIdx.x / kCopies, grid_blocks = gridDim.x / kCopies,
+              splits = splits_of(request, weight);
+    // Overlapping query bounds can ask for any number; the clamp keeps the sum from wrapping.
+    const u32 blocks = min(units_of(request) * splits, grid_blocks + 1), slots = splits > 1 ? blocks : 0;
+    u32 block = lanes_running_sum(blocks), slot = lanes_running_sum(slots);
+    if (lane_index() == kWarpSize - 1) memory.blocks[warp_index()] = block, memory.slots[warp_index()] = slot;
+    __syncthreads();
+
+    u32 all_blocks = 0;
+    block -= blocks, slot -= slots;
+#pragma unroll
+    for (u32 warp = 0; warp < kWarps; ++warp) {
+      all_blocks += memory.blocks[warp];
+      if (warp < warp_index()) block += memory.blocks[warp], slot += memory.slots[warp];
+    }
+    // Only bad query bounds overflow the grid. A unit run in part would leave its scratch memory dirty.
+    if (own_block - block < blocks && all_blocks <= grid_blocks)
+      describe(request, own_block - block, splits, slot);
+    __syncthreads();
+  }
+
+  // Asks L2 for the block's first keys and values.
+  DEVICE void prefetch() const {
+    const u32 end = work.request.start + min(work.key_end, work.key_begin + p.division.early_keys);
+#pragma unroll 1
+    for (u32 token = work.request.start + work.key_begin + threadIdx.x; token < end; token += kThreads) {
+      const PageEntry page = fetch_page(p, work.request_index, token);
+      if (!is_good_page(p.cache, page)) continue;
+#pragma unroll
+      for (u32 side = 0; side < 2; ++side) {
+        prefetch_row(p.cache, side, locate_row(p.cache, side, page, place_in_page(p, token), work.kv_head));
+      }
     }
   }
 
  private:
-  // To the prefix pass, the whole batch's queries are one request that sees all of the prefix.
-  DEVICE Request read(u32 index, bool report) const {
-    Request request = read_request(p, p.division.first_request + index, report);
-    if (p.division.pass == Pass::kPrefix)
-      request = {0, min(request.length, p.requests.shared_prefix), 0, p.query_tokens};
-    return request;
-  }
+  DEVICE u32 own_request() const { return p.division.first_request + threadIdx.x; }
 
   DEVICE u32 oldest_key(int position) const {
     const int floor = p.division.pass == Pass::kSuffix ? p.requests.shared_prefix : 0;
@@ -92,62 +159,9 @@ struct Scheduler {
     return static_cast<u32>(fmaxf(fminf(1 + keys * per_key, useful), 1));
   }
 
-  DEVICE void plan(bool report) {
-    constexpr u32 kWarps = kThreads / kWarpSize;
-    const u32 run = divide_up(p.division.requests, kThreads);
-    const u32 begin = threadIdx.x * run, end = min(begin + run, p.division.requests);
-
-    float weight = 0;
-#pragma unroll 1
-    for (u32 i = begin; i < end; ++i) weight += weight_of(memory.requests[i] = read(i, report));
-    weight = lanes_sum(weight);
-    if (lane_index() == 0) memory.weights[warp_index()] = weight;
-    if (threadIdx.x == 0) work.rows = 0;
-    __syncthreads();
-
-    weight = 0;
-#pragma unroll
-    for (u32 warp = 0; warp < kWarps; ++warp) weight += memory.weights[warp];
-    u32 blocks = 0, slots = 0;
-#pragma unroll 1
-    for (u32 i = begin; i < end; ++i) {
-      const u32 splits = splits_of(memory.requests[i], weight);
-      // Overlapping query bounds can ask for any number; the clamp keeps the sum from wrapping.
-      const u32 needed = min(units_of(memory.requests[i]) * splits, gridDim.x + 1);
-      blocks += needed, slots += splits > 1 ? needed : 0;
-    }
-    u32 block = lanes_running_sum(blocks), slot = lanes_running_sum(slots);
-    if (lane_index() == kWarpSize - 1) memory.blocks[warp_index()] = block, memory.slots[warp_index()] = slot;
-    __syncthreads();
-
-    u32 all_blocks = 0;
-    block -= blocks, slot -= slots;
-#pragma unroll
-    for (u32 warp = 0; warp < kWarps; ++warp) {
-      all_blocks += memory.blocks[warp];
-      if (warp < warp_index()) block += memory.blocks[warp], slot += memory.slots[warp];
-    }
-    // Only bad query bounds, already reported, overflow the grid. A unit run in part would leave its counter
-    // set.
-    if (blockIdx.x - block < blocks && all_blocks <= gridDim.x) {
-#pragma unroll 1
-      for (u32 i = begin;; ++i) {
-        const u32 splits = splits_of(memory.requests[i], weight),
-                  needed = units_of(memory.requests[i]) * splits;
-        if (blockIdx.x - block < needed) {
-          describe(i, blockIdx.x - block, splits, slot);
-          break;
-        }
-        block += needed, slot += splits > 1 ? needed : 0;
-      }
-    }
-    __syncthreads();
-  }
-
   // Neighbouring blocks take the heads of the same tokens, which are neighbours in memory. Later rows see
   // more keys, so they go first.
-  DEVICE void describe(u32 index, u32 block, u32 splits, u32 first_slot) {
-    const Request request = memory.requests[index];
+  DEVICE void describe(const Request& request, u32 block, u32 splits, u32 first_slot) {
     const u32 all_rows = request.q_tokens * p.group, row_tiles = divide_up(all_rows, kRows);
     const u32 rest = divide(block, p.by_kv_heads), kv_head = block - rest * p.cache.kv_heads;
     const u32 split = row_tiles == 1 ? rest : rest / row_tiles,
@@ -161,7 +175,7 @@ struct Scheduler {
     const u32 share = divide_up(divide_up(end - begin, kTile), splits) * kTile;
     const u32 key_begin = min(begin + split * share, end), key_end = min(key_begin + share, end);
     work = {request,
-            p.division.first_request + index,
+            own_request(),
             kv_head,
             first_row,
             rows,
@@ -172,27 +186,5 @@ struct Scheduler {
             split,
             splits,
             first_slot + (row_tile * p.cache.kv_heads + kv_head) * splits};
-  }
-
-  DEVICE void prefetch() const {
-    if (work.rows == 0 || has_page_pointers(p.cache)) return;
-    const u32 end = work.request.start + min(work.key_end, work.key_begin + p.division.early_keys);
-#pragma unroll 1
-    for (u32 token = work.request.start + work.key_begin + threadIdx.x; token < end; token += kThreads) {
-      const PageEntry page = fetch_page(p, work.request_index, token);
-      if (!is_good_page(p.cache, page)) continue;
-#pragma unroll
-      for (u32 side = 0; side < 2; ++side) {
-        prefetch_row(p.cache, side, locate_row(p.cache, side, page, place_in_page(p, token), work.kv_head));
-      }
-    }
-  }
-
-  DEVICE bool lengths_changed() const {
-    bool changed = false;
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < p.division.requests; i += kThreads)
-      changed |= read(i, true) != memory.requests[i];
-    return __syncthreads_or(changed);
   }
 };

@@ -19,10 +19,17 @@ struct State {
     return {load_fresh_float4(row + 4 * column), tail.x, tail.y};
   }
 
+  // No word is stored as 0, so that a reader of zeroed memory can tell what has arrived. The padding is
+  // written too, because L2 would fetch a partly written sector from memory.
   DEVICE void store(u64 row, u32 dim, u32 column) const {
-    global<float4>(row + 4 * column) = sum;
-    // The padding is written too: L2 would fetch a partly written sector from memory.
-    if (column == 0) global<float4>(row + 4 * dim) = {peak, weight, 0, 0};
+    const auto mark = [](float x) { return __float_as_uint(x) == 0 ? -0.0f : x; };
+    store_fresh_float4(row + 4 * column, {mark(sum.x), mark(sum.y), mark(sum.z), mark(sum.w)});
+    if (column == 0) store_fresh_float4(row + 4 * dim, {mark(peak), mark(weight), 0, 0});
+  }
+
+  DEVICE bool has_arrived() const {
+    const auto set = [](float x) { return __float_as_uint(x) != 0; };
+    return set(sum.x) & set(sum.y) & set(sum.z) & set(sum.w) & set(peak) & set(weight);
   }
 
   DEVICE void scale_sum(float factor) {

@@ -24,7 +24,8 @@ DEVICE void store_row(const Cache& cache, Format stored, CacheRow target, const 
 #pragma unroll 1
     for (u32 column = lane_index() * kChunk; column < dim; column += kWarpSize * kChunk) {
       Values x;
-      load_rotated(row.format, row.source, column, rotation, row.position, x);
+      rotate(row.format, row.source, column, load_columns(row.format, row.source, column), rotation,
+             row.position, x);
       if (measuring) {
 #pragma unroll
         for (u32 i = 0; i < kChunk; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
@@ -52,12 +53,17 @@ DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request
             p.faults);
 }
 
+// The first of a block's keys that is new, or no less than their end.
+DEVICE u32 first_new_key(const AttentionParams& p, const Work& work) {
+  if (p.new_kv[kKeys].base == 0 || p.division.pass == Pass::kPrefix) return work.key_end;
+  return max(work.request.position_of(0), static_cast<int>(work.key_begin));
+}
+
 // The fused step: a block stores the new tokens among its own keys before it reads them, so it waits for no
 // other. Blocks that share keys store the same bytes.
 template <u32 kThreads>
 DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work& work) {
-  if (p.new_kv[kKeys].base == 0 || p.division.pass == Pass::kPrefix) return;
-  const u32 first = max(work.request.position_of(0), static_cast<int>(work.key_begin));
+  const u32 first = first_new_key(p, work);
   if (first >= work.key_end) return;
 #pragma unroll 1
   for (u32 job = warp_index(); job < 2 * (work.key_end - first); job += kThreads / kWarpSize) {

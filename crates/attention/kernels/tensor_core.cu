@@ -21,53 +21,110 @@ using Softmax = WarpSoftmax<kFormat, DIM, TILE>;
 using Stream = TileStream<kFormat, kRowBytes, TILE, STAGES, kTeam, kTeams>;
 
 struct LoopMemory {
-  Ring<kFormat, kRowBytes, TILE, STAGES> rings[kTeams];
+  Ring<kFormat, kRowBytes, TILE, STAGES, kTeam> rings[kTeams];
   u8 queries[ROWS * DIM * 2];
 };
 
 struct Shared {
   union {
-    ScheduleMemory<THREADS> schedule;
     LoopMemory loop;
     float states[kTeams][ROWS][DIM + 8];
   };
+  ScheduleMemory<THREADS> schedule;
   Work work;
   QueryRow rows[ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// With a quantised cache, a query of either type is scaled by a power of two to suit f16.
-DEVICE void stage_queries(const AttentionParams& p, Shared& shared) {
-  constexpr u32 kRowLanes = DIM / kChunk;
-  static_assert(ROWS * kRowLanes % kWarpSize == 0);
-  const float key_scale = head_scale(p.cache, kFormat, kKeys, shared.work.kv_head, p.faults) * Cached::kUnit;
-#pragma unroll 1
-  for (u32 chunk = threadIdx.x; chunk < ROWS * kRowLanes; chunk += THREADS) {
-    const u32 index = chunk / kRowLanes, column = chunk % kRowLanes * kChunk;
-    QueryRow row = describe_row(p, shared.work, index, key_scale);
+// Eight columns of a query, from global to shared memory. Chunks count along the block's rows.
+struct QueryChunk {
+  static constexpr u32 kRowLanes = DIM / kChunk, kCount = ROWS * kRowLanes;
+  static_assert(kCount % kWarpSize == 0);
+
+  const u32 index, column;
+  QueryRow row;
+  const QueryColumns columns;
+
+  static DEVICE Format format(const AttentionParams& p) {
+    return Cached::kParts == 1 ? kFormat : p.format == Format::kF16 ? Format::kF16 : Format::kBf16;
+  }
+
+  DEVICE QueryChunk(const AttentionParams& p, const Work& work, u32 chunk)
+      : index(chunk / kRowLanes),
+        column(chunk % kRowLanes * kChunk),
+        row(describe_row(p, work, index, Cached::kKeyUnit)),
+        columns(p, format(p), row, column) {}
+
+  DEVICE void stage(const AttentionParams& p, Shared& shared) {
+    if (index >= ROWS) return;
     Values x;
-    load_query(p, row, column, x);
-    if constexpr (Cached::kParts > 1) {
-      float largest = 0x1p-100f;
-#pragma unroll
-      for (float value : x) largest = fmaxf(largest, fabsf(value));
-      const u32 exponent = min(__float_as_uint(lanes_max<kRowLanes>(largest)) >> 23, 253u);
-      row.factor *= __uint_as_float((exponent - 8) << 23);
-#pragma unroll
-      for (float& value : x) value *= __uint_as_float((262 - exponent) << 23), row.sum += value;
-      row.sum = lanes_sum<kRowLanes>(row.sum);
-    }
+    columns.finish(p, format(p), row, column, x);
+    if constexpr (Cached::kParts > 1) fit_f16(x);
+    if (row.position >= 0) row.factor *= head_scale(p.cache, kFormat, kKeys, shared.work.kv_head, p.faults);
     // Elements kParts apart are neighbours once staged.
 #pragma unroll
     for (u32 pair = 0; pair < kChunk / 2; ++pair) {
-      const u32 i = pair / Cached::kParts * 2 * Cached::kParts + pair % Cached::kParts;
+      const u32 part = pair % Cached::kParts, i = pair / Cached::kParts * 2 * Cached::kParts + part;
       const u32 staged = Cached::staged_column(column + i);
+      const float weight = Cached::query_weight(part);
       u8* target = &shared.loop.queries[swizzled<2 * DIM>(index, staged / 8) + staged % 8 * 2];
-      *reinterpret_cast<u32*>(target) = narrow_pair(Cached::kCompute, x[i], x[i + Cached::kParts]);
+      *reinterpret_cast<u32*>(target) =
+          narrow_pair(Cached::kCompute, x[i] * weight, x[i + Cached::kParts] * weight);
     }
     if (column == 0) shared.rows[index] = row;
   }
-  __syncthreads();
+
+  // A quantised cache is multiplied in f16, so a query of either type is scaled by a power of two to suit.
+  DEVICE void fit_f16(Values& x) {
+    float largest = 0x1p-100f;
+#pragma unroll
+    for (float value : x) largest = fmaxf(largest, fabsf(value));
+    const u32 exponent = min(__float_as_uint(lanes_max<kRowLanes>(largest)) >> 23, 253u);
+    row.factor *= __uint_as_float((exponent - 8) << 23);
+#pragma unroll
+    for (float& value : x) value *= __uint_as_float((262 - exponent) << 23), row.sum += value;
+    if constexpr (is_integer(kFormat)) row.sum = lanes_sum<kRowLanes>(row.sum) / Cached::kKeyUnit;
+  }
+};
+
+// Plans the block's work, stages its queries and starts its stream.
+//
+// A small call is a chain of trips to memory, so a guessed plan is acted on as soon as the previous kernel
+// ends, and checked while its copies are in flight. A wrong guess has then read valid memory and written
+// none.
+DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 team) {
+  const Work& work = shared.work;
+  Scheduler<THREADS, ROWS, TILE> scheduler{p, shared.schedule, shared.work};
+  bool guess = scheduler.may_guess(), stores;
+  if (!guess) await_previous();
+  Stream::FirstPages pages;
+#pragma unroll 1
+  for (;; guess = false) {
+    scheduler.plan(!guess);
+    stream.aim(work, work.key_begin + team * TILE);
+    pages = stream.fetch_first_pages();
+    stores = kTeam == 1 && first_new_key(p, work) < work.key_end;
+    RequestBounds bounds_now{};
+    Stream::FirstPages pages_now{};
+    if (guess) {
+      scheduler.prefetch();
+      await_previous();
+      bounds_now = scheduler.fetch(), pages_now = stream.fetch_first_pages();
+    }
+#pragma unroll 1
+    for (u32 first = 0; first < QueryChunk::kCount; first += THREADS) {
+      QueryChunk chunk(p, work, first + threadIdx.x);
+      if (first == 0 && !stores) stream.start(pages, !guess);
+      chunk.stage(p, shared);
+    }
+    if (!__syncthreads_or(guess && (scheduler.is_stale(bounds_now) || stream.are_stale(pages, pages_now))))
+      break;
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+  if (!stores) return;
+  store_new_tokens<THREADS>(p, kFormat, work);
+  stream.start(pages, true);
 }
 
 DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
@@ -75,7 +132,10 @@ DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
   keys += swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
   queries += swizzled<2 * DIM>(lane % 16, lane / 16);
 #pragma unroll
-  for (Softmax& band : bands) band.for_each_score([](float& score, u32, u32) { score = 0; });
+  for (Softmax& band : bands) {
+#pragma unroll
+    for (auto& group : band.scores) group[0] = group[1] = group[2] = group[3] = 0;
+  }
 #pragma unroll
   for (u32 piece = 0; piece < kRowBytes / 16; piece += 2) {
     u32 k[TILE / 16][4];
@@ -92,8 +152,8 @@ DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
 #pragma unroll
         for (u32 group = 0; group < TILE / 8; ++group) {
           const u32* units = &k[group / 2][group % 2 * 2];
-          mma_16x8x16<Cached::kBf16>(bands[band].scores[group], q, Cached::part(units[0], part),
-                                     Cached::part(units[1], part));
+          mma_16x8x16<Cached::kBf16>(bands[band].scores[group], q, Cached::key_part(units[0], part),
+                                     Cached::key_part(units[1], part));
         }
       }
     }
@@ -127,22 +187,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Work& work = shared.work;
-  Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
-  if (work.rows == 0) return;
-  if constexpr (kTeam == 1) store_new_tokens<THREADS>(p, kFormat, work);
-
   const u32 warp = uniform_warp_index(), team = warp / kTeam, first_row = warp % kTeam * 16 * kBands;
   auto& ring = shared.loop.rings[team];
-  u32 key = work.key_begin + team * TILE;
-  Stream stream(p, work, ring, key, warp % kTeam);
+  Stream stream(p, ring, warp % kTeam);
+  begin(p, shared, stream, team);
+  if (work.rows == 0) return;
   const float value_scale = head_scale(p.cache, kFormat, kValues, work.kv_head, p.faults);
-  stage_queries(p, shared);
 
   Softmax bands[kBands];
+  if constexpr (kTeam == 1) bands[0].has_second_half = work.rows > 8;
   const bool has_rows = kTeam == 1 || first_row < work.rows;
   const u32 queries = shared_address(shared.loop.queries) + first_row * 2 * DIM, key_end = work.key_end;
 #pragma unroll 1
-  for (u32 stage = 0; key < key_end; key += Stream::kStep, stage = (stage + 1) % STAGES) {
+  for (u32 key = work.key_begin + team * TILE, stage = 0; key < key_end;
+       key += Stream::kStep, stage = (stage + 1) % STAGES) {
+    // The next kernel's prefetches should reach memory as this one's reads end, not compete with them.
+    if (key + p.division.handover_keys >= key_end) let_next_start();
     stream.await_keys(stage);
     if (has_rows) {
       multiply_keys(bands, queries, shared_address(ring.rows[stage][kKeys]));
@@ -159,13 +219,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     multiply_values(bands, shared_address(ring.rows[stage][kValues]));
   }
 
+  let_next_start();
   __syncthreads();
+  const u32 ticket = take_split_ticket(p, work);
 #pragma unroll
   for (u32 band = 0; band < kBands; ++band) {
     bands[band].unload(&shared.states[team][first_row + 16 * band], work.rows - (first_row + 16 * band));
   }
   __syncthreads();
-  finish_block<THREADS, DIM>(p, work, shared.rows, [&](u32 row, u32 column) {
+  finish_block<THREADS, DIM>(p, work, shared.rows, ticket, [&](u32 row, u32 column) {
     State parts[kTeams], state = State::empty();
 #pragma unroll
     for (u32 i = 0; i < kTeams; ++i) {

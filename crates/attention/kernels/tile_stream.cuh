@@ -8,10 +8,12 @@
 // Stands in for a token that must not be read, so that copies need no test for one.
 __device__ uint4 zero_row[32];
 
-template <Format kFormat, u32 kRowBytes, u32 kTile, u32 kStages>
+template <Format kFormat, u32 kRowBytes, u32 kTile, u32 kStages, u32 kTeam>
 struct alignas(128) Ring {
   u8 rows[kStages][2][kTile * kRowBytes];
   Affine affines[kStages][2][is_integer(kFormat) ? kTile : 1];
+  // Each lane's page for the tile that will next fill a stage.
+  PageEntry pages[kStages][kTeam][kWarpSize];
 };
 
 // A team of kTeam warps shares the ring and takes every kTeams-th tile. Tokens past the end, and columns past
@@ -27,63 +29,89 @@ class TileStream {
   static_assert(kTeam == 1 || kTeams == 1, "a team meets at a warp's barrier or the block's");
 
   const AttentionParams& p;
-  Ring<kFormat, kRowBytes, kTile, kStages>& ring;
-  const u32 request, head, end, first_row;
+  Ring<kFormat, kRowBytes, kTile, kStages, kTeam>& ring;
+  // The warp's place in its team.
+  const u32 member;
+  u32 request, head, end;
   // The first token of the tile to copy next.
   u32 token;
   // Each lane looks up one token of a tile, and the warp shares the addresses.
-  PageEntry page;
   CacheRow rows[2] = {};
 
  public:
   static constexpr u32 kStep = kTeams * kTile;
 
-  // `member` is the warp's place in its team.
-  DEVICE TileStream(const AttentionParams& p, const Work& work, decltype(ring) ring, u32 first_key,
-                    u32 member)
-      : p(p),
-        ring(ring),
-        request(work.request_index),
-        head(work.kv_head),
-        end(work.request.start + work.key_end),
-        first_row(member * kWarpTokens),
-        token(work.request.start + first_key) {
-    PageEntry pages[kStages + 1];
-#pragma unroll
-    for (u32 stage = 0; stage <= kStages; ++stage) pages[stage] = fetch(stage);
+  struct FirstPages {
+    PageEntry of_stage[kStages];
+  };
+
+  DEVICE TileStream(const AttentionParams& p, decltype(ring) ring, u32 member)
+      : p(p), ring(ring), member(member) {}
+
+  DEVICE void aim(const Work& work, u32 first_key) {
+    request = work.request_index, head = work.kv_head;
+    token = work.request.start + first_key, end = work.request.start + work.key_end;
+  }
+
+  DEVICE FirstPages fetch_first_pages() const {
+    FirstPages pages{};
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
-      if (token < end) locate(pages[stage]);
-      copy(stage, kKeys);
-      if (stage + 1 < kStages) copy(stage, kValues);
+      if (own_token(stage) < end) pages.of_stage[stage] = fetch_page(p, request, own_token(stage));
     }
-    page = pages[kStages];
+    return pages;
+  }
+
+  // Whether page numbers that were a guess are not those in the table `now`, or have a fault to report.
+  DEVICE bool are_stale(const FirstPages& guess, const FirstPages& now) const {
+    bool stale = false;
+#pragma unroll
+    for (u32 stage = 0; stage < kStages; ++stage) {
+      stale |=
+          guess.of_stage[stage].keys != now.of_stage[stage].keys || now.of_stage[stage].keys >= p.cache.pages;
+    }
+    return stale;
+  }
+
+  // Fills the ring, but for the last stage's values.
+  DEVICE void start(const FirstPages& pages, bool report) {
+#pragma unroll
+    for (u32 stage = 0; stage < kStages; ++stage) {
+      own_page(stage) = pages.of_stage[stage];
+      copy_keys(stage, pages.of_stage[stage], report);
+      if (stage + 1 < kStages) copy_values(stage);
+    }
   }
 
   // Waits for a stage's keys, and refills the values that were used last.
   DEVICE void await_keys(u32 stage) {
-    await([&] { copy((stage + kStages - 1) % kStages, kValues); });
+    await([&] { copy_values((stage + kStages - 1) % kStages); });
   }
 
   // Waits for a stage's values, and refills its keys.
   DEVICE void await_values(u32 stage) {
-    await([&] {
-      if (token < end) locate(page), page = fetch(1);
-      copy(stage, kKeys);
-    });
+    await([&] { copy_keys(stage, own_page(stage), true); });
   }
 
  private:
-  DEVICE u32 own_row() const { return first_row + lane_index() % kWarpTokens; }
+  DEVICE u32 own_row() const { return member * kWarpTokens + lane_index() % kWarpTokens; }
+  DEVICE u32 own_token(u32 tiles_ahead) const { return token + tiles_ahead * kStep + own_row(); }
+  DEVICE PageEntry& own_page(u32 stage) const { return ring.pages[stage][member][lane_index()]; }
 
-  DEVICE PageEntry fetch(u32 tiles_ahead) const {
-    const u32 own = token + tiles_ahead * kStep + own_row();
-    return own < end ? fetch_page(p, request, own) : PageEntry{};
+  DEVICE void copy_keys(u32 stage, PageEntry page, bool report) {
+    if (token < end) {
+      locate_token(p, page, own_token(0), head, own_token(0) < end, __cvta_generic_to_global(zero_row), rows,
+                   report);
+      copy_rows(stage, kKeys);
+      if (own_token(kStages) < end) copy_page_async(p, request, own_token(kStages), own_page(stage));
+    }
+    commit_copies();
   }
 
-  DEVICE void locate(PageEntry entry) {
-    const u32 own = token + own_row();
-    locate_token(p, entry, own, head, own < end, __cvta_generic_to_global(zero_row), rows);
+  DEVICE void copy_values(u32 stage) {
+    if (token < end) copy_rows(stage, kValues);
+    commit_copies();
+    token += kStep;
   }
 
   // A lone warp refills before it waits, to keep more bytes in flight. A team makes one barrier serve both.
@@ -101,26 +129,21 @@ class TileStream {
     }
   }
 
-  DEVICE void copy(u32 stage, u32 side) {
-    if (token < end) {
-      const u32 lane_row = lane_index() / kRowLanes, lane_piece = lane_index() % kRowLanes;
-      const u32 target =
-          shared_address(ring.rows[stage][side]) + swizzled<kRowBytes>(first_row + lane_row, lane_piece);
-      const u32 pieces = p.cache.sides[side].dim * bits_of(kFormat) / 128;
+  DEVICE void copy_rows(u32 stage, u32 side) {
+    const u32 lane_row = lane_index() / kRowLanes, lane_piece = lane_index() % kRowLanes;
+    const u32 target = shared_address(ring.rows[stage][side]) +
+                       swizzled<kRowBytes>(member * kWarpTokens + lane_row, lane_piece);
+    const u32 pieces = p.cache.sides[side].dim * bits_of(kFormat) / 128;
 #pragma unroll
-      for (u32 row = 0; row < kWarpTokens; row += kRowsAtOnce) {
-        const u64 source = __shfl_sync(kAllLanes, rows[side].data, row + lane_row) + 16 * lane_piece;
+    for (u32 row = 0; row < kWarpTokens; row += kRowsAtOnce) {
+      const u64 source = __shfl_sync(kAllLanes, rows[side].data, row + lane_row) + 16 * lane_piece;
 #pragma unroll
-        for (u32 piece = 0; piece < kPieces; piece += kRowLanes) {
-          copy_16_async(moved<kRowBytes>(target, row, piece), source + 16 * piece,
-                        lane_piece + piece < pieces);
-        }
-      }
-      if (is_integer(kFormat) && lane_index() < kWarpTokens) {
-        copy_8_async(shared_address(&ring.affines[stage][side][own_row()]), rows[side].affine);
+      for (u32 piece = 0; piece < kPieces; piece += kRowLanes) {
+        copy_16_async(moved<kRowBytes>(target, row, piece), source + 16 * piece, lane_piece + piece < pieces);
       }
     }
-    commit_copies();
-    if (side == kValues) token += kStep;
+    if (is_integer(kFormat) && lane_index() < kWarpTokens) {
+      copy_async<8>(shared_address(&ring.affines[stage][side][own_row()]), rows[side].affine);
+    }
   }
 };

@@ -12,6 +12,11 @@ struct WarpSoftmax {
   // f16 weights are raised, so that the small ones of a long context do not fall among the subnormals.
   static constexpr float kBoost = Cached::kBf16 ? 1 : 1024;
 
+  // Scores may pass the peak by this much before it is moved, which costs shuffles and a pass over the sums.
+  static constexpr float kSlack = 3;
+
+  // Most decoding has 8 rows or fewer.
+  bool has_second_half = true;
   float scores[kTile / 8][4];
   u32 weights[kTile / 16][4];
   float sums[kDim / 8][4] = {};
@@ -23,26 +28,36 @@ struct WarpSoftmax {
   static DEVICE u32 key_of(u32 group, u32 i) { return 8 * group + lane_index() % 4 * 2 + i % 2; }
 
   template <typename Body>
-  DEVICE void for_each_score(Body body) {
+  DEVICE void for_each_half(Body body) {
+    body(0);
+    if (has_second_half) body(1);
+  }
+
+  template <typename Body>
+  DEVICE void for_each_score(u32 half, Body body) {
 #pragma unroll
     for (u32 group = 0; group < kTile / 8; ++group) {
 #pragma unroll
-      for (u32 i = 0; i < 4; ++i) body(scores[group][i], i / 2, key_of(group, i));
+      for (u32 i = 0; i < 2; ++i) body(scores[group][2 * half + i], key_of(group, i));
     }
   }
 
   // Turns products with the codes of the keys from `first_key` on into scores.
   DEVICE void finish_scores(const AttentionParams& p, const Work& work, const QueryRow* rows,
                             const Affine* keys, u32 first_key) {
-    const QueryRow* own[2] = {&rows[row_of_half(0)], &rows[row_of_half(1)]};
-    for_each_score([&](float& score, u32 half, u32 key) {
-      if constexpr (is_integer(kFormat))
-        score = (score + (Cached::kCentre - keys[key].zero) * own[half]->sum) * keys[key].scale;
-      score *= own[half]->factor;
+    for_each_half([&](u32 half) {
+      const QueryRow& row = rows[row_of_half(half)];
+      for_each_score(half, [&](float& score, u32 key) {
+        if constexpr (is_integer(kFormat)) score = (score - keys[key].zero * row.sum) * keys[key].scale;
+        score *= row.factor;
+      });
     });
     if (scores_are_plain(p, work, first_key, kTile)) return;
-    for_each_score([&](float& score, u32 half, u32 key) {
-      score = adjust_score(p, score, first_key + key, work.key_end, own[half]->position, own[half]->slope);
+    for_each_half([&](u32 half) {
+      const QueryRow& row = rows[row_of_half(half)];
+      for_each_score(half, [&](float& score, u32 key) {
+        score = adjust_score(p, score, first_key + key, work.key_end, row.position, row.slope);
+      });
     });
   }
 
@@ -52,31 +67,33 @@ struct WarpSoftmax {
   // largest weight near 1, whatever the values' magnitude.
   DEVICE void weigh(const Affine* values) {
     float highest[2] = {peak[0], peak[1]};
-    for_each_score([&](float& score, u32 half, u32 key) {
-      const float exponent =
-          is_integer(kFormat) ? log2_fast(fmaxf(fabsf(values[key].scale), kSmallestScale)) : 0;
-      highest[half] = fmaxf(highest[half], is_integer(kFormat) ? score + exponent : score);
+    for_each_half([&](u32 half) {
+      for_each_score(half, [&](float& score, u32 key) {
+        const float raised =
+            is_integer(kFormat) ? score + log2_fast(fmaxf(fabsf(values[key].scale), kSmallestScale)) : score;
+        highest[half] = fmaxf(highest[half], raised);
+      });
     });
-    highest[0] = lanes_max<4>(highest[0]), highest[1] = lanes_max<4>(highest[1]);
-    const float reference[2] = {reference_of(highest[0]), reference_of(highest[1])};
-    if (__any_sync(kAllLanes, highest[0] != peak[0] || highest[1] != peak[1])) {
-#pragma unroll
-      for (u32 half = 0; half < 2; ++half) {
-        const float shrink = exp2_fast(peak[half] - reference[half]);
-        peak[half] = highest[half], weight[half] *= shrink, zero_sum[half] *= shrink;
+    if (__any_sync(kAllLanes, highest[0] > peak[0] + kSlack || highest[1] > peak[1] + kSlack)) {
+      for_each_half([&](u32 half) {
+        const float new_peak = lanes_max<4>(highest[half]),
+                    shrink = exp2_fast(peak[half] - reference_of(new_peak));
+        peak[half] = new_peak, weight[half] *= shrink, zero_sum[half] *= shrink;
 #pragma unroll
         for (auto& sum : sums) sum[2 * half] *= shrink, sum[2 * half + 1] *= shrink;
-      }
+      });
     }
-    for_each_score([&](float& score, u32 half, u32 key) {
-      score = exp2_fast(score - reference[half]);
-      weight[half] += score;
-      score *= is_integer(kFormat) ? values[key].scale * kBoost : kBoost;
-    });
 #pragma unroll
-    for (u32 group = 0; group < kTile / 8; ++group) {
+    for (auto& pairs : weights) pairs[1] = pairs[3] = 0;
+    for_each_half([&](u32 half) {
+      const float reference = reference_of(peak[half]);
+      for_each_score(half, [&](float& score, u32 key) {
+        score = exp2_fast(score - reference);
+        weight[half] += score;
+        score *= is_integer(kFormat) ? values[key].scale * kBoost : kBoost;
+      });
 #pragma unroll
-      for (u32 half = 0; half < 2; ++half) {
+      for (u32 group = 0; group < kTile / 8; ++group) {
         const u32 pair = narrow_pair(Cached::kCompute, scores[group][2 * half], scores[group][2 * half + 1]);
         weights[group / 2][group % 2 * 2 + half] = pair;
         if constexpr (is_integer(kFormat)) {
@@ -85,17 +102,16 @@ struct WarpSoftmax {
           zero_sum[half] += from_f16(pair >> 16) * (Cached::kCentre - values[key_of(group, 1)].zero);
         }
       }
-    }
+    });
   }
 
   // Writes the first `count` rows: kDim sums, still to be divided by kBoost, then the peak and the weight.
   template <u32 kStride>
   DEVICE void unload(float (*rows)[kStride], int count) {
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
+    for_each_half([&](u32 half) {
       const float total = lanes_sum<4>(weight[half]);
       const float offset = is_integer(kFormat) ? lanes_sum<4>(zero_sum[half]) : 0;
-      if (static_cast<int>(row_of_half(half)) >= count) continue;
+      if (static_cast<int>(row_of_half(half)) >= count) return;
       float* row = rows[row_of_half(half)];
       if (lane_index() % 4 == 0) row[kDim] = peak[half], row[kDim + 1] = total;
 #pragma unroll
@@ -106,6 +122,6 @@ struct WarpSoftmax {
           row[Cached::output_column(tile, key_of(0, i))] = is_integer(kFormat) ? sum + offset : sum;
         }
       }
-    }
+    });
   }
 };

@@ -40,10 +40,6 @@ impl Format {
         }
     }
 
-    pub const fn is_quantised(self) -> bool {
-        self.bits() <= 8
-    }
-
     pub const fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4)
     }

@@ -107,73 +107,88 @@ DEVICE u32 fp8x2_to_f16x2(u16 codes) {
 }
 #endif
 
-// Loads that bypass L1, for data that another block or the previous kernel may have just written.
+// Accesses that bypass L1, for data that another block or the previous kernel may be writing.
+
+#if __CUDA_ARCH__ >= 700
+#define FRESH "relaxed.gpu.global"
+#else
+#define FRESH "volatile.global"
+#endif
 
 DEVICE u32 load_fresh_u32(u64 address) {
   u32 x;
-  asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(x) : "l"(address) : "memory");
+  asm volatile("ld." FRESH ".u32 %0, [%1];" : "=r"(x) : "l"(address) : "memory");
   return x;
 }
 
 DEVICE u64 load_fresh_u64(u64 address) {
   u64 x;
-  asm volatile("ld.global.cg.u64 %0, [%1];" : "=l"(x) : "l"(address) : "memory");
+  asm volatile("ld." FRESH ".u64 %0, [%1];" : "=l"(x) : "l"(address) : "memory");
   return x;
 }
 
 DEVICE float2 load_fresh_float2(u64 address) {
   float2 x;
-  asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(address) : "memory");
+  asm volatile("ld." FRESH ".v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(address) : "memory");
   return x;
 }
 
 DEVICE float4 load_fresh_float4(u64 address) {
   float4 x;
-  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld." FRESH ".v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
                : "l"(address)
                : "memory");
   return x;
 }
 
+DEVICE void store_fresh_float4(u64 address, float4 x) {
+  asm volatile("st." FRESH ".v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x.x), "f"(x.y), "f"(x.z),
+               "f"(x.w)
+               : "memory");
+}
+
+#undef FRESH
+
 DEVICE void prefetch_line(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Ordering between blocks and between kernels.
 
-// Counts one of `parties` arrivals and says whether it was the last, which leaves the counter at 0 again.
-// The last to arrive sees what the others wrote before they did.
-DEVICE bool arrive_last(u64 counter, u32 parties) {
-  u32 before;
-#if __CUDA_ARCH__ >= 700
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(before)
+// Gives 0 to `parties` - 1 in turn, after which the counter is 0 again. It orders no other memory.
+DEVICE u32 take_ticket(u64 counter, u32 parties) {
+  u32 ticket;
+  asm volatile("atom.global.inc.u32 %0, [%1], %2;"
+               : "=r"(ticket)
                : "l"(counter), "r"(parties - 1)
                : "memory");
-#else
-  __threadfence();
-  before = atomicInc(&global<u32>(counter), parties - 1);
-  __threadfence();
-#endif
-  return before == parties - 1;
+  return ticket;
 }
 
 // Whether a kernel can start before the one ahead of it in the stream has ended.
 constexpr bool kStartsEarly = __CUDA_ARCH__ >= 900;
 
-// Waits for the kernel ahead to end, then lets the kernel behind start.
-DEVICE void take_turn() {
+// Waits for the kernel ahead to end.
+DEVICE void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The kernel behind may start once a thread of every block has said so, or ended.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+DEVICE void take_turn() { await_previous(), let_next_start(); }
 
 #if __CUDA_ARCH__ >= 800
 
 // Asynchronous copies to shared memory. One that is not `wanted` reads nothing and writes zeros.
 
 DEVICE void copy_16_async(u32 target, u64 source, bool wanted) {
-#if EVICT
+#if !NO_EVICT
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
@@ -186,8 +201,11 @@ DEVICE void copy_16_async(u32 target, u64 source, bool wanted) {
 #endif
 }
 
-DEVICE void copy_8_async(u32 target, u64 source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+// For 4 or 8 bytes.
+template <u32 kBytes>
+DEVICE void copy_async(u32 target, u64 source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(kBytes)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -21,7 +21,7 @@ pub use gpu::{FAULT_CODES, Gpu, Properties};
 pub use graph::Graph;
 pub use kernel::Kernel;
 pub use runtime::{Runtime, cell, set_cell};
-pub use scratch::{COUNTERS, Scratch};
+pub use scratch::Scratch;
 pub use stream::{Launch, OwnedStream, Stream};
 pub use warpcell_pack::{Pack, interface_hash};
 

@@ -16,15 +16,11 @@ use crate::driver::{Driver, Handle};
 use crate::stream::{DEFAULT, PER_THREAD};
 use crate::{Gpu, OwnedStream, Stream, lock};
 
-/// How many `u32` counters [`Scratch::counters`] has.
-pub const COUNTERS: usize = 16384;
-const COUNTER_BYTES: usize = COUNTERS * size_of::<u32>();
-
 /// Device addresses that work queued inside [`Stream::with_scratch`] may use. Both are 256-byte aligned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Scratch {
-    /// [`COUNTERS`] words that are zero, and that the work must leave at zero.
-    pub counters: u64,
+    /// At least the zeroed bytes asked for, which the work must leave at zero.
+    pub zeroed: u64,
     /// At least the bytes asked for, with any contents.
     pub data: u64,
 }
@@ -38,11 +34,30 @@ struct Key {
 
 #[derive(Default)]
 struct Slot {
-    counters: u64,
-    /// False at first, and after a failure, which may have left the counters part-way.
-    counters_are_zero: bool,
-    data: u64,
+    zeroed: Area,
+    /// False after growth, and after a failure, which may have left work part-way.
+    is_clean: bool,
+    data: Area,
+}
+
+#[derive(Default)]
+struct Area {
+    address: u64,
     bytes: usize,
+}
+
+impl Area {
+    /// Queued work may still use the old memory, and freeing would wait for the GPU, so it is kept. Doubling holds
+    /// all that is kept under the size in use.
+    fn grow(&mut self, driver: &Driver, needed: usize) -> Result<()> {
+        if self.bytes < needed {
+            let (mut address, bytes) = (0, needed.max(2 * self.bytes));
+            // SAFETY: it writes one address.
+            unsafe { driver.cuMemAlloc_v2(&mut address, bytes) }?;
+            *self = Self { address, bytes };
+        }
+        Ok(())
+    }
 }
 
 /// One GPU's slots. The driver's thread takes this lock, so no driver call is made under it.
@@ -108,10 +123,16 @@ impl Loan {
 impl Stream {
     /// Calls `work` with scratch memory for the kernels that it queues on this stream. Other threads that
     /// use the stream's scratch wait until it returns; it must not ask for that scratch again itself.
-    pub fn with_scratch<T>(&self, bytes: usize, work: impl FnOnce(Scratch) -> Result<T>) -> Result<T> {
+    pub fn with_scratch<T>(
+        &self,
+        zeroed_bytes: usize,
+        bytes: usize,
+        work: impl FnOnce(Scratch) -> Result<T>,
+    ) -> Result<T> {
         let gpu = self.gpu();
         let limit = gpu.properties().memory_bytes;
-        require!(bytes <= limit, "scratch", "{bytes} bytes are needed, and the GPU has {limit}");
+        let total = zeroed_bytes.saturating_add(bytes);
+        require!(total <= limit, "scratch", "{total} bytes are needed, and the GPU has {limit}");
         let driver = gpu.enter()?;
         let capture = self.capture_state(&driver)?;
         let thread = (self.handle() == PER_THREAD).then(|| thread::current().id());
@@ -121,12 +142,13 @@ impl Stream {
             Loan { gpu, key }.give_to(&driver, graph)?;
         }
         let mut slot = lock(&slot);
-        if !slot.counters_are_zero || slot.bytes < bytes {
-            self.prepare(&mut slot, bytes, capture.is_some())?;
+        slot.is_clean &= slot.zeroed.bytes >= zeroed_bytes;
+        if !slot.is_clean || slot.data.bytes < bytes {
+            self.prepare(&mut slot, zeroed_bytes, bytes, capture.is_some())?;
         }
-        slot.counters_are_zero = false;
-        let result = work(Scratch { counters: slot.counters, data: slot.data });
-        slot.counters_are_zero = result.is_ok();
+        slot.is_clean = false;
+        let result = work(Scratch { zeroed: slot.zeroed.address, data: slot.data.address });
+        slot.is_clean = result.is_ok();
         result
     }
 
@@ -152,28 +174,16 @@ impl Stream {
     }
 
     #[cold]
-    fn prepare(&self, slot: &mut Slot, bytes: usize, capturing: bool) -> Result<()> {
+    fn prepare(&self, slot: &mut Slot, zeroed_bytes: usize, bytes: usize, capturing: bool) -> Result<()> {
         let driver = self.gpu().enter_relaxed()?;
-        let allocate = |bytes| {
-            let mut address = 0;
-            // SAFETY: it writes one address.
-            unsafe { driver.cuMemAlloc_v2(&mut address, bytes) }.map(|()| address)
-        };
-        if slot.counters == 0 {
-            slot.counters = allocate(COUNTER_BYTES)?;
-        }
-        if slot.bytes < bytes {
-            // Queued work may still use the old data, and freeing would wait for the GPU, so it is kept.
-            // Doubling holds all that is kept under the size in use.
-            let bytes = bytes.max(2 * slot.bytes);
-            (slot.data, slot.bytes) = (allocate(bytes)?, bytes);
-        }
-        if !slot.counters_are_zero {
+        slot.zeroed.grow(&driver, zeroed_bytes)?;
+        slot.data.grow(&driver, bytes)?;
+        if !slot.is_clean && slot.zeroed.bytes > 0 {
             // In the captured stream, the clearing would become part of every replay.
             let side = capturing.then(|| OwnedStream::new(self.gpu())).transpose()?;
             let stream = side.as_deref().unwrap_or(self);
-            // SAFETY: the counters have this size, and the stream is live.
-            unsafe { driver.cuMemsetD8Async(slot.counters, 0, COUNTER_BYTES, stream.handle()) }?;
+            // SAFETY: the area has this size, and the stream is live.
+            unsafe { driver.cuMemsetD8Async(slot.zeroed.address, 0, slot.zeroed.bytes, stream.handle()) }?;
             side.map_or(Ok(()), |side| side.synchronize())?;
         }
         Ok(())

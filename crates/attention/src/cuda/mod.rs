@@ -23,7 +23,8 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
     let prepare = |pass| -> Result<(&Kernel, Plan)> {
         let kernel = attention_kernel(stream, problem, splitting, pass)?;
         let multiprocessors = stream.gpu().properties().multiprocessors;
-        let machine = Machine { rows: define(kernel, "ROWS"), multiprocessors };
+        let machine =
+            Machine { rows: define(kernel, "ROWS"), threads: define(kernel, "THREADS"), multiprocessors };
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
     };
     let prefix = problem.shares_prefix(splitting).then(|| prepare(Pass::Prefix)).transpose()?;
@@ -32,6 +33,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
 
     let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
     let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
+    let counter_bytes = (4 * plan.slots).next_multiple_of(256);
     let mut run = |scratch: Scratch| {
         if store_first {
             let rows = 2 * u64::from(problem.query_tokens() * problem.cache.kv_heads);
@@ -39,8 +41,8 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             unsafe { launch_by_rows(stream, "append_queries", rows, &params) }?;
             params.problem.new_kv = [Plane::default(); 2];
         }
-        (params.counters, params.partials) = (scratch.counters, scratch.data);
-        params.prefix_states = scratch.data + plan.partial_bytes;
+        (params.counters, params.partials) = (scratch.zeroed, scratch.zeroed + counter_bytes);
+        params.prefix_states = scratch.data;
         let batch = problem.requests.batch;
         let suffixes = (0..batch).step_by(plan.division.requests as usize).map(|first| {
             let mut share = plan;
@@ -54,9 +56,9 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             unsafe { launch(stream, kernel, plan.blocks, &params) }
         })
     };
-    match plan.partial_bytes + problem.prefix_state_bytes(plan.division.prefix_parts) {
-        0 => run(Scratch { counters: 0, data: 0 }),
-        bytes => stream.with_scratch(bytes as usize, run),
+    match (counter_bytes + plan.partial_bytes, problem.prefix_state_bytes(plan.division.prefix_parts)) {
+        (0, 0) => run(Scratch { zeroed: 0, data: 0 }),
+        (zeroed_bytes, bytes) => stream.with_scratch(zeroed_bytes as usize, bytes as usize, run),
     }
 }
 

@@ -64,7 +64,7 @@ pub(super) struct AppendParams {
 }
 
 const _: () = assert!(
-    size_of::<AttentionParams>() == 600 && size_of::<AppendParams>() == 296 && size_of::<Merge>() == 152
+    size_of::<AttentionParams>() == 608 && size_of::<AppendParams>() == 296 && size_of::<Merge>() == 152
 );
 
 #[cfg(test)]

@@ -2,16 +2,15 @@
 //! `kernels/schedule.cuh` divides the work within the bounds that are set here.
 
 use warpcell_core::{Result, require};
-use warpcell_cuda::COUNTERS;
 
 use crate::problem::{Attention, Format, Plane, Splitting};
 
-/// As `kMostRequests`: every block reads all of its launch's lengths.
-const MOST_REQUESTS: u32 = 512;
 /// As `kStateExtraFloats`.
 const STATE_EXTRA_FLOATS: u64 = 4;
 /// A launch takes fewer requests, and a shared prefix is read by each request, rather than need more scratch.
 const MOST_SCRATCH_BYTES: u64 = 64 << 20;
+/// Past this, one request's forced splits are refused.
+const MOST_FORCED_BYTES: u64 = 1 << 30;
 /// Past two decode blocks' rows, reading each tile once for a wide block wins.
 const MOST_NARROW_ROWS: u64 = 32;
 /// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
@@ -57,6 +56,9 @@ pub(super) struct Division {
     /// The blocks that warm L2 while the previous kernel ends, and with how many keys each.
     pub early_blocks: u32,
     pub early_keys: u32,
+    /// The next kernel may start when a block has this many keys left.
+    pub handover_keys: u32,
+    pub unused: u32,
 }
 
 /// The launches of one pass: `division.requests` requests at a time.
@@ -64,6 +66,8 @@ pub(super) struct Division {
 pub(super) struct Plan {
     pub division: Division,
     pub blocks: u32,
+    /// The most blocks that can belong to split units.
+    pub slots: u64,
     pub partial_bytes: u64,
 }
 
@@ -72,6 +76,8 @@ pub(super) struct Plan {
 pub(super) struct Machine {
     /// Query rows in a block.
     pub rows: u32,
+    /// Threads in a block, and so the most requests in a launch.
+    pub threads: u32,
     pub multiprocessors: u32,
 }
 
@@ -183,7 +189,7 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
     let state_bytes = u64::from(merged_rows) * problem.state_row_bytes();
     let division = Division {
         pass,
-        requests: problem.requests.batch.min(MOST_REQUESTS),
+        requests: problem.requests.batch.min(machine.threads),
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
         least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 },
@@ -191,6 +197,7 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         slot_rows: most_rows.min(machine.rows),
         early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
         early_keys: (tune("EARLY_KB", 128.) as u32 * 1024) / problem.key_bytes(),
+        handover_keys: (tune("HAND_KB", 128.) as u32 * 1024) / problem.key_bytes(),
         ..Division::default()
     };
     if pass == Pass::Prefix {
@@ -198,15 +205,16 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
     }
     let mut requests = division.requests;
     loop {
-        let (plan, slots) = size_launch(problem, Division { requests, ..division }, machine);
-        if slots <= COUNTERS as u64 && (plan.partial_bytes <= MOST_SCRATCH_BYTES || requests == 1) {
+        let plan = size_launch(problem, Division { requests, ..division }, machine);
+        let bytes = plan.partial_bytes;
+        if bytes <= MOST_SCRATCH_BYTES || requests == 1 {
+            require!(
+                bytes <= MOST_FORCED_BYTES,
+                "splits",
+                "needs {bytes} bytes of scratch for one request; the limit is {MOST_FORCED_BYTES}"
+            );
             return Ok(plan);
         }
-        require!(
-            requests > 1,
-            "splits",
-            "needs {slots} partial results for one request; the limit is {COUNTERS}"
-        );
         requests = requests.div_ceil(2);
     }
 }
@@ -220,11 +228,10 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
         .min(useful)
         .clamp(1, affordable);
     let division = Division { requests: 1, forced_splits: parts, prefix_parts: parts, ..division };
-    Plan { division, blocks: units * parts, partial_bytes: 0 }
+    Plan { division, blocks: units * parts, slots: 0, partial_bytes: 0 }
 }
 
-/// Also gives the most blocks that can belong to split units.
-fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> (Plan, u64) {
+fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> Plan {
     let units = problem.most_units(division.pass, division.requests, machine.rows);
     let multiprocessors = u64::from(machine.multiprocessors);
     let (spare, most_splits) = if division.forced_splits > 0 {
@@ -250,5 +257,5 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
     // Each split unit has at least one spare block.
     let slots = spare + spare.min(units);
     let partial_bytes = slots * u64::from(division.slot_rows) * problem.state_row_bytes();
-    (Plan { division, blocks: (units + spare) as u32, partial_bytes }, slots)
+    Plan { division, blocks: (units + spare) as u32, slots, partial_bytes }
 }

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 use std::{slice, thread};
 
 use warpcell_core::{Error, Result};
-use warpcell_cuda::{COUNTERS, Graph, OwnedStream, Scratch, Stream};
+use warpcell_cuda::{Graph, OwnedStream, Scratch, Stream};
 
 use crate::{Machine, assert_refused};
 
+const ZEROED_BYTES: usize = 4096;
+
 fn scratch(stream: &Stream, bytes: usize) -> Scratch {
-    let scratch = stream.with_scratch(bytes, Ok).unwrap();
+    let scratch = stream.with_scratch(ZEROED_BYTES, bytes, Ok).unwrap();
     // SAFETY: the mock's device addresses are the host's, and scratch is never freed.
-    let counters = unsafe { slice::from_raw_parts(scratch.counters as *const u32, COUNTERS) };
-    assert!(counters.iter().all(|&counter| counter == 0));
+    let zeroed = unsafe { slice::from_raw_parts(scratch.zeroed as *const u8, ZEROED_BYTES) };
+    assert!(zeroed.iter().all(|&byte| byte == 0));
     scratch
 }
 
@@ -36,7 +38,7 @@ fn each_stream_has_one_slot() -> Result<()> {
     let mut slots = [null, per_thread, *first, *second].map(|stream| scratch(&stream, 64)).to_vec();
     assert_eq!([scratch(&legacy, 64), scratch(&per_thread, 64), elsewhere(*first)], slots[..3]);
     slots.push(elsewhere(per_thread));
-    assert_eq!(slots.iter().flat_map(|slot| [slot.counters, slot.data]).collect::<BTreeSet<_>>().len(), 10);
+    assert_eq!(slots.iter().flat_map(|slot| [slot.zeroed, slot.data]).collect::<BTreeSet<_>>().len(), 10);
     Ok(())
 }
 
@@ -45,7 +47,7 @@ fn a_slot_doubles_and_never_reuses_old_memory() {
     let stream = Stream::default_of(Machine::new(&[]).gpu());
     let addresses: BTreeSet<_> = (1..=1024).map(|kib| scratch(&stream, kib << 10).data).collect();
     assert_eq!(addresses.len(), 11);
-    assert_refused(stream.with_scratch(usize::MAX, Ok), &["scratch"]);
+    assert_refused(stream.with_scratch(ZEROED_BYTES, usize::MAX, Ok), &["scratch"]);
 }
 
 #[test]
@@ -61,11 +63,11 @@ fn a_graph_keeps_its_slot_until_it_is_gone() -> Result<()> {
 }
 
 #[test]
-fn counters_are_cleared_after_a_failure() {
+fn zeroed_memory_is_cleared_after_a_failure() {
     let stream = Stream::default_of(Machine::new(&[]).gpu());
-    let failed = stream.with_scratch::<()>(0, |scratch| {
+    let failed = stream.with_scratch::<()>(ZEROED_BYTES, 0, |scratch| {
         // SAFETY: the mock's device addresses are the host's.
-        unsafe { (scratch.counters as *mut u32).write(3) };
+        unsafe { (scratch.zeroed as *mut u32).write(3) };
         Err(Error::Device("the second launch failed".into()))
     });
     assert_refused(failed, &["second launch"]);
