@@ -179,7 +179,7 @@ pub(super) fn add(list: &mut List) {
         append.stage.verify()
     });
     list.add("append/slots-past-2^32-elements", |context| {
-        needs_memory(context, 2 << 32)?;
+        needs_memory(context)?;
         let spec = Spec::new(I8, &[])
             .with(|spec| spec.cache.first_page = (1usize << 32).div_ceil(PAGE_SIZE * 2 * 128));
         appended(context, &spec, I64, &SLOTS).map(drop)

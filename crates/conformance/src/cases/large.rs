@@ -1,10 +1,10 @@
 //! Sizes at which indices wrap and sums lose precision. Sparse cases touch little memory, and run everywhere.
 
-use warpcell::DType::{BF16, F8E4M3, F16, I8};
+use warpcell::DType::{BF16, F8E4M3, F16, F32, I8};
 
 use super::List;
 use super::numerics::families;
-use crate::spec::{Draw, Fp8Scales, Layout, ONE, Spec, draw_random};
+use crate::spec::{Draw, Fp8Scales, Layout, ONE, Spacing, Spec, draw_random};
 use crate::staging::Call;
 use crate::{Context, Outcome, Stop};
 
@@ -47,38 +47,44 @@ pub(super) fn add(list: &mut List) {
     let window = Spec::new(F16, &[MILLION + 5]).page_size(256).with(|spec| spec.window = Some(300));
     list.attend("large/million-token-window", window);
 
-    let fp8 = ("fp8", Spec::new(F8E4M3, &[40]).heads(8, 8));
-    for (family, spec) in families(&[40]).into_iter().chain([fp8]) {
+    // K and V share an allocation, and f32 queries read an fp8 cache, so that each case fits the smallest GPU.
+    for (family, spec) in families(&[40]) {
         let page_size = if spec.cache.v_in_k { 480 } else { 16 };
-        let page_elements = page_size * spec.cache.heads * spec.cache.dims[0];
+        let page_elements = spec.cache.stored_sides() * page_size * spec.cache.heads * spec.cache.dims[0];
         let spec = spec.page_size(page_size).fused_step().with(|spec| {
-            spec.cache.first_page = (1usize << 32).div_ceil(page_elements);
+            (spec.cache.spacing, spec.cache.first_page) =
+                (Spacing::Sliced, (1usize << 32).div_ceil(page_elements));
+            spec.cache.dtype = if spec.dtype == F32 { F8E4M3 } else { spec.dtype };
         });
-        let name = format!("large/{family}-pages-past-2^32-elements");
-        list.add(name, move |context| sparse(context, &spec, 1 << 32)).exclusive();
+        list.add(format!("large/{family}-pages-past-2^32-elements"), move |context| sparse(context, &spec))
+            .exclusive();
     }
+    let apart =
+        Spec::new(F8E4M3, &[40]).heads(8, 8).fused_step().with(|spec| spec.cache.first_page = 1 << 18);
+    list.add("large/fp8-pages-past-2^32-elements", move |context| sparse(context, &apart)).exclusive();
     let dense = Spec::new(F16, &[3, 0, 9, 1, 20]).layout(Layout::Dense).fused_step();
-    let dense = dense.with(|spec| spec.cache.page_stride = F16.size() << 30);
-    list.add("large/dense-rows-2^30-elements-apart", move |context| sparse(context, &dense, 1 << 32))
-        .exclusive();
+    let dense =
+        dense.with(|spec| (spec.cache.spacing, spec.cache.page_stride) = (Spacing::Sliced, F16.size() << 30));
+    list.add("large/dense-rows-2^30-elements-apart", move |context| sparse(context, &dense)).exclusive();
 }
 
 fn full_size_only(context: &Context) -> Outcome {
     context.size(Ok(()), Err(Stop::Skipped("too slow for anything but a real GPU without --small".into())))
 }
 
-/// Skips a case whose `bytes` would take over half of a real GPU's memory.
-pub(super) fn needs_memory(context: &Context, bytes: usize) -> Outcome {
+/// Skips a case with a sparse cache, of up to 8 GiB, on a real GPU that has little more than that.
+pub(super) fn needs_memory(context: &Context) -> Outcome {
+    const GIB: usize = 12;
     let real = context.gpu().filter(|_| !context.target.is_simulator());
-    if real.is_some_and(|gpu| !context.full_size || gpu.properties().memory_bytes < 2 * bytes) {
-        return Err(Stop::Skipped(format!("needs {} GiB of GPU memory and no --small", (2 * bytes) >> 30)));
+    if real.is_some_and(|gpu| !context.full_size || gpu.properties().memory_bytes >> 30 < GIB) {
+        return Err(Stop::Skipped(format!("needs {GIB} GiB of GPU memory and no --small")));
     }
     Ok(())
 }
 
-fn sparse(context: &Context, spec: &Spec, elements: usize) -> Outcome {
-    needs_memory(context, elements * spec.cache.dtype.size() * spec.cache.stored_sides())?;
-    context.complete(&Call::new(context, spec)?).map(drop)
+fn sparse(context: &Context, spec: &Spec) -> Outcome {
+    needs_memory(context)?;
+    context.attend(spec).map(drop)
 }
 
 /// Values near 1 make every term of a running sum push the same way, and one key holds much of the weight.
