@@ -53,6 +53,7 @@ struct Scheduler {
   }
 
   // Only fills in `work`, for a kernel that knows the lengths to be settled and their faults reported.
+  // It gets the first kernel's plan, as no rounding below is left to the compiler.
   DEVICE void repeat() { plan(false); }
 
   // A stale page pointer could be any address, whereas a stale page number is checked against the cache's
@@ -141,7 +142,7 @@ struct Scheduler {
   }
 
   DEVICE float weight_of(const Request& request) const {
-    return static_cast<float>(keys_of(request)) * static_cast<float>(units_of(request));
+    return __fmul_rn(keys_of(request), units_of(request));
   }
 
   DEVICE u32 splits_of(const Request& request, float batch_weight) const {
@@ -154,9 +155,9 @@ struct Scheduler {
     const float per_key =
         (division.spare_blocks + 0.5f) *
         reciprocal_fast(fmaxf(division.batch_invariant ? weight_of(request) : batch_weight, 1));
-    const float useful = fminf(keys * reciprocal_fast(division.least_split_keys) + 0.5f,
+    const float useful = fminf(fmaf(keys, reciprocal_fast(division.least_split_keys), 0.5f),
                                sqrt_fast(keys * division.merge_ratio));
-    return static_cast<u32>(fmaxf(fminf(1 + keys * per_key, useful), 1));
+    return static_cast<u32>(fmaxf(fminf(fmaf(keys, per_key, 1), useful), 1));
   }
 
   // Neighbouring blocks take the heads of the same tokens, which are neighbours in memory. Later rows see

@@ -3,6 +3,7 @@
 //! Every kernel is a dependent launch, and waits for the one ahead before it writes or relies on memory.
 
 mod faults;
+mod mla;
 mod params;
 mod plan;
 
@@ -23,8 +24,12 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
     let prepare = |pass| -> Result<(&Kernel, Plan)> {
         let kernel = attention_kernel(stream, problem, splitting, pass)?;
         let multiprocessors = stream.gpu().properties().multiprocessors;
-        let machine =
-            Machine { rows: define(kernel, "ROWS"), threads: define(kernel, "THREADS"), multiprocessors };
+        let machine = Machine {
+            rows: define(kernel, "ROWS"),
+            threads: define(kernel, "THREADS"),
+            multiprocessors,
+            latent: mla::merger_of(kernel).is_some(),
+        };
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
     };
     let prefix = problem.shares_prefix(splitting).then(|| prepare(Pass::Prefix)).transpose()?;
@@ -34,6 +39,12 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
     let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
     let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
     let counter_bytes = (4 * plan.slots).next_multiple_of(256);
+    let prefix_bytes = problem.prefix_state_bytes(plan.division.prefix_parts);
+    // States that a second launch merges need no zeroed memory.
+    let merger = mla::merger_of(kernel)
+        .filter(|_| plan.slots > 0)
+        .map(|name| required_kernel(stream, name))
+        .transpose()?;
     let mut run = |scratch: Scratch| {
         if store_first {
             let rows = 2 * u64::from(problem.query_tokens() * problem.cache.kv_heads);
@@ -41,8 +52,9 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             unsafe { launch_by_rows(stream, "append_queries", rows, &params) }?;
             params.problem.new_kv = [Plane::default(); 2];
         }
-        (params.counters, params.partials) = (scratch.zeroed, scratch.zeroed + counter_bytes);
-        params.prefix_states = scratch.data;
+        (params.counters, params.prefix_states) = (scratch.zeroed, scratch.data);
+        params.partials =
+            if merger.is_some() { scratch.data + prefix_bytes } else { scratch.zeroed + counter_bytes };
         let batch = problem.requests.batch;
         let suffixes = (0..batch).step_by(plan.division.requests as usize).map(|first| {
             let mut share = plan;
@@ -53,10 +65,17 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
         prefix.into_iter().chain(suffixes).try_for_each(|(kernel, plan)| {
             params.division = plan.division;
             // SAFETY: as above, and the plan sized the scratch memory for any lengths.
-            unsafe { launch(stream, kernel, plan.blocks, &params) }
+            unsafe { launch(stream, kernel, plan.blocks, &params) }?;
+            let Some(merger) = merger.filter(|_| plan.slots > 0) else { return Ok(()) };
+            // SAFETY: it takes the same parameters, and reads the states that the launch above stores.
+            unsafe { launch(stream, merger, plan.blocks * define(merger, "SLICES"), &params) }
         })
     };
-    match (counter_bytes + plan.partial_bytes, problem.prefix_state_bytes(plan.division.prefix_parts)) {
+    let bytes = match merger {
+        Some(_) => (0, prefix_bytes + plan.partial_bytes),
+        None => (counter_bytes + plan.partial_bytes, prefix_bytes),
+    };
+    match bytes {
         (0, 0) => run(Scratch { zeroed: 0, data: 0 }),
         (zeroed_bytes, bytes) => stream.with_scratch(zeroed_bytes as usize, bytes as usize, run),
     }
@@ -84,6 +103,9 @@ fn attention_kernel(
     splitting: Splitting,
     pass: Pass,
 ) -> Result<&'static Kernel> {
+    if let Some(kernel) = mla::kernel(stream.gpu(), problem, splitting, pass)? {
+        return Ok(kernel);
+    }
     if let Some(name) = plan::tensor_core_kernel(problem, splitting, pass)
         && let Some(kernel) = stream.gpu().kernel(name, INTERFACE)?
     {

@@ -3,6 +3,7 @@
 
 use warpcell_core::{Result, require};
 
+use super::mla;
 use crate::problem::{Attention, Format, Plane, Splitting};
 
 /// As `kStateExtraFloats`.
@@ -18,7 +19,7 @@ const INVARIANT_SPARE_BLOCKS: u32 = 128;
 
 pub(super) const PORTABLE: &str = "attention_portable";
 
-fn tune(name: &str, default: f32) -> f32 {
+pub(super) fn tune(name: &str, default: f32) -> f32 {
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
@@ -79,6 +80,8 @@ pub(super) struct Machine {
     /// Threads in a block, and so the most requests in a launch.
     pub threads: u32,
     pub multiprocessors: u32,
+    /// Whether it is a latent-attention kernel, whose splits a second launch merges.
+    pub latent: bool,
 }
 
 impl Attention {
@@ -193,7 +196,9 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
         least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 },
-        merge_ratio: tune("MERGE", 1.) * problem.key_bytes() as f32 / state_bytes as f32,
+        merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) }
+            * problem.key_bytes() as f32
+            / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
         early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
         early_keys: (tune("EARLY_KB", 128.) as u32 * 1024) / problem.key_bytes(),
@@ -245,6 +250,8 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
         // A few units fill each multiprocessor once. Many need enough spare blocks that no one unit holds up the end.
         let (each, shares) = if division.batch_invariant != 0 {
             (INVARIANT_SPARE_BLOCKS.into(), division.requests)
+        } else if machine.latent {
+            (mla::spare_blocks(units, multiprocessors), 1)
         } else if (units as f32) <= multiprocessors as f32 * tune("FEW", 0.5) {
             ((multiprocessors as f32 * tune("FILL", 1.)) as u64 - units, 1)
         } else {

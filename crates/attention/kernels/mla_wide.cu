@@ -1,0 +1,190 @@
+// Latent attention for 64 query rows a block, on sm_90a, which is bound by arithmetic.
+//
+// One warpgroup scores: it keeps most of the queries in registers, which leaves shared memory for a deep ring
+// of tiles. Two more load the tiles, and each sums half of the value columns. They multiply one tile's values
+// while the first does the next tile's softmax, so the tensor cores have work throughout:
+//
+//   scorer   | keys 1 | softmax 1 | keys 2 | softmax 2 |
+//   summers  | refill | values 0  | refill | values 1  |
+#include "hopper.cuh"
+#include "mla.cuh"
+
+constexpr u32 kSummers = 2, kSummerColumns = kValueDim / kSummers;
+constexpr u32 kPanelSteps = kKeySteps / kPanels, kHeldSteps = HELD_PANELS * kPanelSteps;
+// The held panels are staged over the end of the ring, so only these stages can be filled at once.
+constexpr u32 kQueriesOffset = STAGES * sizeof(Tile) - HELD_PANELS * Queries::kPanelBytes;
+constexpr u32 kEarlyStages = kQueriesOffset / sizeof(Tile);
+static_assert(ROWS == 64 && TILE == 32 && THREADS == (1 + kSummers) * kWarpgroupSize);
+static_assert(TileLoader::kThreads == kSummers * kWarpgroupSize && kEarlyStages >= 1);
+
+// The scorer has no sums, and 8 columns are the fewest that this can be given.
+using Softmax = WarpSoftmax<kFormat, 8, TILE>;
+
+// What each thread of the scorer gives the same thread of both summers.
+struct Handover {
+  uint4 weights[TILE / 16][kWarpgroupSize];
+  float2 shrink[kWarpgroupSize];
+};
+
+struct Staged {
+  u8 before[kQueriesOffset];
+  Queries queries;
+};
+
+struct Shared {
+  union {
+    ScheduleMemory<THREADS> schedule;
+    Tile ring[STAGES];
+    Staged staged;
+    StateRow states[ROWS];
+  };
+  Handover handovers[2];
+  TileLoader::Pages pages;
+  Work work;
+  QueryRow rows[ROWS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// All three warpgroups meet once a tile: its weights are handed over, the next tile has arrived, and the last
+// one's stage is free.
+DEVICE void meet() { meet_at_barrier<1, THREADS>(); }
+// The summers then hold back until the scorer's products are nearly issued, so as not to delay its softmax.
+DEVICE void release_summers() { signal_barrier<2, THREADS>(); }
+DEVICE void await_release() { meet_at_barrier<2, THREADS>(); }
+
+DEVICE u32 next_stage(u32 stage) { return stage + 1 < STAGES ? stage + 1 : 0; }
+DEVICE u32 first_own_row() { return warp_index() % 4 * 16; }
+
+template <u32 kRows>
+DEVICE SharedOperand step_of(SharedOperand panels, u32 step) {
+  return panels.plus(Panels<kRows>::offset(0, 2 * step));
+}
+
+DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
+  const Work& work = shared.work;
+  const u32 thread = threadIdx.x % kWarpgroupSize;
+  stage_queries<kWarpgroupSize>(p, work, shared.staged.queries, shared.rows, thread);
+  wait_for_copies<0>();
+  meet_at_barrier<3, kWarpgroupSize>();
+  u32 held[kHeldSteps][4];
+#pragma unroll
+  for (u32 step = 0; step < kHeldSteps; ++step)
+    load_query_fragment(held[step], shared.staged.queries, first_own_row(), step);
+  meet();
+
+  const auto queries = SharedOperand::at(shared_address(&shared.staged.queries), Queries::kPanelBytes);
+  const auto ring = SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes);
+  Softmax softmax{};
+#pragma unroll 1
+  for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
+    const SharedOperand keys = ring.plus(stage * sizeof(Tile));
+    show_shared_to_products();
+    begin_products(softmax.scores);
+    product_64x32_transposed<kBf16, false>(softmax.scores, held[0], keys);
+#pragma unroll
+    for (u32 step = 1; step < kKeySteps; ++step) {
+      if (step < kHeldSteps) {
+        product_64x32_transposed<kBf16, true>(softmax.scores, held[step], step_of<TILE>(keys, step));
+      } else {
+        product_64x32_transposed<kBf16>(softmax.scores, step_of<ROWS>(queries, step),
+                                        step_of<TILE>(keys, step));
+      }
+      if (step == RELEASE_STEP) release_summers();
+    }
+    await_products(softmax.scores);
+
+    const float before[2] = {softmax.peak[0], softmax.peak[1]};
+    const auto shrink = [&](u32 half) { return exp2_fast(before[half] - reference_of(softmax.peak[half])); };
+    softmax.finish_scores(p, work, &shared.rows[first_own_row()], nullptr, work.key_begin + tile * TILE);
+    softmax.weigh(nullptr);
+    Handover& handover = shared.handovers[tile % 2];
+    handover.shrink[thread] = {shrink(0), shrink(1)};
+#pragma unroll
+    for (u32 block = 0; block < TILE / 16; ++block) {
+      const u32* weights = softmax.weights[block];
+      handover.weights[block][thread] = {weights[0], weights[1], weights[2], weights[3]};
+    }
+    meet();
+  }
+  meet();
+  unload_weights(softmax, &shared.states[first_own_row()]);
+}
+
+using Sums = float[kSummerColumns / 8][4];
+
+DEVICE void take_handover(const Handover& handover, Sums& sums, u32 (&weights)[TILE / 16][4]) {
+  const u32 thread = threadIdx.x % kWarpgroupSize;
+  const float2 shrink = handover.shrink[thread];
+  if (__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1)) {
+#pragma unroll
+    for (auto& sum : sums) sum[0] *= shrink.x, sum[1] *= shrink.x, sum[2] *= shrink.y, sum[3] *= shrink.y;
+  }
+#pragma unroll
+  for (u32 block = 0; block < TILE / 16; ++block) {
+    const uint4 packed = handover.weights[block][thread];
+    weights[block][0] = packed.x, weights[block][1] = packed.y, weights[block][2] = packed.z,
+    weights[block][3] = packed.w;
+  }
+}
+
+DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 summer) {
+  const Work& work = shared.work;
+  TileLoader loader(p, work, shared.ring, shared.pages);
+  loader.start<kEarlyStages>([] {});
+  wait_for_copies<kEarlyStages - 1>();
+  meet();
+#pragma unroll 1
+  for (u32 stage = kEarlyStages; stage < STAGES - 1; ++stage) loader.refill(stage);
+  if (tiles > 0) {
+    await_release();
+    wait_for_copies<STAGES - 3>();
+    meet();
+  }
+
+  const u32 first_column = summer * kSummerColumns;
+  const auto ring =
+      step_of<TILE>(SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes), first_column / 16);
+  Sums sums = {};
+#pragma unroll 1
+  for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
+    loader.refill(stage ? stage - 1 : STAGES - 1);
+    u32 weights[TILE / 16][4];
+    take_handover(shared.handovers[tile % 2], sums, weights);
+    if (tile + 1 < tiles) await_release();
+    const SharedOperand values = ring.plus(stage * sizeof(Tile));
+    begin_products(sums);
+#pragma unroll
+    for (u32 block = 0; block < TILE / 16; ++block) {
+#pragma unroll
+      for (u32 column = 0; column < kSummerColumns; column += 128) {
+        product_64x128<kBf16>(sums + column / 8, weights[block],
+                              values.plus(Tile::offset(16 * block, column / 8)));
+      }
+    }
+    await_products(sums);
+    wait_for_copies<STAGES - 3>();
+    meet();
+  }
+  if (tiles == 0) meet();
+  unload_sums(sums, &shared.states[first_own_row()], work.rows - first_own_row(), first_column);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    KERNEL_NAME(KERNEL_PARAMS(AttentionParams) p) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Work& work = shared.work;
+  Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
+  if (work.rows == 0) return;
+  store_new_tokens<THREADS>(p, kFormat, work);
+
+  const u32 tiles = __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0),
+            group = warpgroup_index();
+  if (group == kSummers) {
+    run_scorer(p, shared, tiles);
+  } else {
+    run_summer(p, shared, tiles, group);
+  }
+  __syncthreads();
+  finish_rows<Softmax>(p, work, shared.rows, shared.states);
+}

@@ -1,0 +1,71 @@
+//! What is particular to multi-head latent attention: its kernels, and the cost of splitting its wide rows.
+
+use warpcell_core::Result;
+use warpcell_cuda::{Gpu, Kernel};
+
+use super::params::INTERFACE;
+use super::plan::{Pass, tune};
+use crate::problem::{Attention, Format, Splitting};
+
+/// The sizes of a key and of the value that is its first columns.
+const DIMS: [u32; 2] = [576, 512];
+/// A narrow block's rows. More would read the cache twice, where a wide block reads it once.
+const NARROW_ROWS: u64 = 16;
+
+/// The kernel for a pass, if this is latent attention and the pack has one. Only sm_90a has the wide kernel.
+pub(super) fn kernel(
+    gpu: &'static Gpu,
+    problem: &Attention,
+    splitting: Splitting,
+    pass: Pass,
+) -> Result<Option<&'static Kernel>> {
+    let cache = &problem.cache;
+    let latent = cache.v_in_k != 0 && cache.sides.map(|side| side.dim) == DIMS;
+    if !latent || cache.format != problem.format || !problem.has_aligned_cache() {
+        return Ok(None);
+    }
+    let (narrow, wide) = match cache.format {
+        Format::F16 => ("mla_narrow_f16", "mla_wide_f16"),
+        Format::Bf16 => ("mla_narrow_bf16", "mla_wide_bf16"),
+        _ => return Ok(None),
+    };
+    let rows =
+        if splitting.batch_invariant { problem.group().into() } else { problem.rows_sharing_keys(pass) };
+    if rows > NARROW_ROWS
+        && let Some(kernel) = gpu.kernel(wide, INTERFACE)?
+    {
+        return Ok(Some(kernel));
+    }
+    gpu.kernel(narrow, INTERFACE)
+}
+
+/// The kernel that must follow one of those above, to merge its split units.
+pub(super) fn merger_of(kernel: &Kernel) -> Option<&'static str> {
+    match kernel.name().rsplit_once('_')?.0 {
+        "mla_narrow" => Some("mla_narrow_merge"),
+        "mla_wide" => Some("mla_wide_merge"),
+        _ => None,
+    }
+}
+
+/// How many times faster the whole GPU moves states than one block reads keys.
+pub(super) fn merge_speed() -> f32 {
+    tune("MLA_MERGE", 20.)
+}
+
+/// The spare blocks for `units` units.
+///
+/// A split's state is as large as a hundred keys, so equal requests are split only as far as fills whole waves
+/// of blocks. The blocks short of one more split for each are left for the long requests of a ragged batch.
+pub(super) fn spare_blocks(units: u64, multiprocessors: u64) -> u64 {
+    /// What a further block costs, as a share of a unit of typical length.
+    const OVERHEAD: f32 = 0.06;
+    if 2 * units <= multiprocessors {
+        return (multiprocessors as f32 * tune("MLA_FILL", 1.)) as u64 - units;
+    }
+    let time =
+        |splits: &u64| (units * splits).div_ceil(multiprocessors) as f32 * (1. / *splits as f32 + OVERHEAD);
+    let affordable = (2..=3).filter(|splits| units * splits <= 3 * multiprocessors);
+    let splits = [1].into_iter().chain(affordable).min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(1);
+    units * (splits - 1) + (units - 1).min(multiprocessors / splits)
+}
