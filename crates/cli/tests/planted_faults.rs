@@ -133,7 +133,7 @@ faults! {
         "lane_index() / 4 + 8 * half" => "(lane_index() / 4 ^ 1) + 8 * half",
         "decode/bf16-d96", "out[";
     missing_rescale_in_the_loop: "decode_bf16_d128", "attention/kernels/warp_softmax.cuh",
-        "exp2_fast(peak[half] - reference[half])" => "1",
+        "sum[2 * half] *= shrink, " => "",
         "decode/one-long-part", "out[";
     missing_rescale_in_the_merge: "merge_states", "attention/kernels/state.cuh",
         "scale_sum(own);" => "",
