@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use warpcell_core::{F8E4M3, bf16, f16};
 use warpcell_cpu::simd::prelude::*;
-use warpcell_cpu::simd::{Bf16, Encoding, F16, F32, Fp8, Int4, Int8, Lanes, exp_nonpositive, tanh};
+use warpcell_cpu::simd::{Bf16, Encoding, F16, F32, Fp8, Int4, Int8, Lanes, exp, tanh};
 use warpcell_cpu::{Kernel, Level};
 
 struct Decode<'a, E>(&'a [u8], PhantomData<E>);
@@ -17,7 +17,8 @@ impl<E: Encoding> Kernel for Decode<'_, E> {
         let mut values = Vec::new();
         for bytes in self.0.chunks_exact(2 * S::LANES * E::BITS / 8) {
             // SAFETY: `bytes` holds two vectors' elements.
-            for vector in unsafe { E::load(simd, bytes.as_ptr()) } {
+            let [first, second] = unsafe { E::load(simd, bytes.as_ptr()) };
+            for vector in if E::EVENS_FIRST { first.interleave(second).into() } else { [first, second] } {
                 values.extend_from_slice((vector * E::UNIT).as_slice());
             }
         }
@@ -48,7 +49,7 @@ fn every_code_loads_exactly() {
     assert_decodes::<Int4>(&all_bytes, bytes.flat_map(|codes| [codes & 15, codes >> 4]).map(f32::from));
 }
 
-/// `exp(-|x|)` and `tanh(x)`.
+/// `exp(x)` and `tanh(x)`.
 struct Functions(f32);
 
 impl Kernel for Functions {
@@ -57,7 +58,7 @@ impl Kernel for Functions {
     #[inline(always)]
     fn run<S: Lanes>(self, simd: S) -> [f32; 2] {
         let x = S::f32s::splat(simd, self.0);
-        [exp_nonpositive(simd, -x.abs())[0], tanh(simd, x)[0]]
+        [exp(simd, x)[0], tanh(simd, x)[0]]
     }
 }
 
@@ -68,11 +69,11 @@ fn exp_and_tanh_keep_their_stated_accuracy() {
         for _ in 0..50_000 {
             let x = (rng.f32() - 0.5) * 174.0 * 0.5f32.powi(rng.i32(0..24));
             let ([exp, tanh], exact) = (level.dispatch(Functions(x)).map(f64::from), f64::from(x));
-            assert!((exp / (-exact.abs()).exp() - 1.0).abs() < 2e-7, "{level}: exp at {x}");
-            assert!((tanh - exact.tanh()).abs() <= 4e-7 * exact.tanh().abs(), "{level}: tanh at {x}");
+            assert!((exp / exact.exp() - 1.0).abs() < 3e-7, "{level}: exp at {x}");
+            assert!((tanh - exact.tanh()).abs() <= 5e-7 * exact.tanh().abs(), "{level}: tanh at {x}");
         }
         for (x, expected) in
-            [(0.0, [1.0, 0.0]), (88.0, [0.0, 1.0]), (-1e30, [0.0, -1.0]), (f32::INFINITY, [0.0, 1.0])]
+            [(0.0, [1.0, 0.0]), (-88.0, [0.0, -1.0]), (-1e30, [0.0, -1.0]), (f32::NEG_INFINITY, [0.0, -1.0])]
         {
             assert_eq!(level.dispatch(Functions(x)), expected, "{level}");
         }
@@ -87,9 +88,11 @@ impl Kernel for SumEach {
 
     #[inline(always)]
     fn run<S: Lanes>(self, simd: S) {
-        let powers = S::f32s::from_fn(simd, |lane| (1 << lane) as f32);
-        let sums = simd.sum_each([powers, powers * 3.0, powers * -5.0, powers * 7.0]);
-        assert_eq!(sums, [1.0, 3.0, -5.0, 7.0].map(|factor| factor * ((1 << S::LANES) - 1) as f32));
+        let odd_numbers = || (1..).step_by(2).take(S::LANES);
+        let vectors =
+            odd_numbers().flat_map(|factor: u32| (0..S::LANES).map(move |lane| (factor << lane) as f32));
+        let expected = odd_numbers().map(|factor| (factor * ((1 << S::LANES) - 1)) as f32);
+        assert_eq!(simd.sum_each(&vectors.collect::<Vec<_>>()).as_slice(), expected.collect::<Vec<_>>());
     }
 }
 

@@ -12,6 +12,8 @@ mod plan;
 mod prefetch;
 mod state;
 mod sweep;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::sync::OnceLock;

@@ -21,9 +21,7 @@ const LONGEST_SEGMENT: usize = 4096;
 /// Query rows in a job: enough to hide reading the cache, while their queries and sums stay near the core.
 const JOB_ROWS: usize = 64;
 /// A job takes neighbouring heads until a token's keys fill this many bytes, as memory is slow in shorter runs.
-const RUN_BYTES: usize = 2048;
-/// Jobs larger than a thread's share divided by this are split, so that threads finish together.
-const TASKS_PER_THREAD: usize = 8;
+const RUN_BYTES: usize = 8192;
 /// Multiply-adds worth waking a thread for.
 const LEAST_TASK_COST: usize = 1 << 18;
 
@@ -123,19 +121,25 @@ impl Plan {
         let cost = |job: &Job, keys: usize| job.kv_heads.len().saturating_mul(head_cost(job, keys));
         let total = blocks.iter().map(|block| cost(block, block.keys.len())).fold(0, usize::saturating_add);
         let share = (total / threads).max(LEAST_TASK_COST);
-        let largest_task =
-            if threads == 1 { usize::MAX } else { (share / TASKS_PER_THREAD).max(LEAST_TASK_COST) };
 
-        let mut plan = Self::default();
+        let mut jobs = Vec::with_capacity(blocks.len());
         for block in blocks {
             let heads = (RUN_BYTES / cache.bytes_in_row(0))
                 .min(JOB_ROWS / block.rows_per_head())
                 .min(share / head_cost(&block, block.keys.len().min(block.segment)));
-            for kv_heads in share_out(block.kv_heads.clone(), heads) {
-                let job = Job { kv_heads, ..block.clone() };
-                let split = job.keys.len() > job.segment && cost(&job, job.keys.len()) > largest_task;
-                plan.add(job, split);
-            }
+            jobs.extend(
+                share_out(block.kv_heads.clone(), heads).map(|kv_heads| Job { kv_heads, ..block.clone() }),
+            );
+        }
+        jobs.sort_by_key(|job| Reverse(cost(job, job.keys.len())));
+
+        // A job stays whole if the jobs after it can occupy the other threads for as long.
+        let (mut plan, mut left) = (Self::default(), total);
+        for job in jobs {
+            let whole = cost(&job, job.keys.len());
+            let split = job.keys.len() > job.segment && whole > (left / threads).max(LEAST_TASK_COST);
+            left = left.saturating_sub(whole);
+            plan.add(job, split);
         }
         plan.tasks.sort_by_key(|task| Reverse(cost(&plan.jobs[task.job], task.keys.len())));
         plan

@@ -4,18 +4,19 @@ use std::slice;
 
 use warpcell_cpu::simd::{LINE, MAX_LANES};
 
-/// The keys' total weight is `sum * exp(max)`. It goes with values weighted by `exp(score - max)`.
+/// The keys' total weight is `sum * exp(reference)`, and goes with values weighted by `exp(score - reference)`.
+/// The reference is one of the scores, and not far below the highest.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Weight {
-    pub max: f32,
+    pub reference: f32,
     pub sum: f32,
 }
 
 impl Weight {
-    pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0 };
+    pub const EMPTY: Self = Self { reference: f32::NEG_INFINITY, sum: 0.0 };
 
     pub fn of_one(score: f32) -> Self {
-        if score == f32::NEG_INFINITY { Self::EMPTY } else { Self { max: score, sum: 1.0 } }
+        if score == f32::NEG_INFINITY { Self::EMPTY } else { Self { reference: score, sum: 1.0 } }
     }
 
     /// Adds other keys. An empty state changes nothing, whatever its values hold.
@@ -23,12 +24,12 @@ impl Weight {
         if other.sum == 0.0 {
             return;
         }
-        let max = self.max.max(other.max);
-        let (keep, take) = ((self.max - max).exp(), (other.max - max).exp());
+        let reference = self.reference.max(other.reference);
+        let (keep, take) = ((self.reference - reference).exp(), (other.reference - reference).exp());
         for (value, other) in values.iter_mut().zip(other_values) {
             *value = *value * keep + other * take;
         }
-        *self = Self { max, sum: self.sum * keep + other.sum * take };
+        *self = Self { reference, sum: self.sum * keep + other.sum * take };
     }
 
     /// Turns `values` into `unit` times their weighted mean, or zeros if there are no keys.
@@ -41,7 +42,7 @@ impl Weight {
     }
 
     pub fn log_sum_exp(self) -> f32 {
-        self.max + self.sum.ln()
+        self.reference + self.sum.ln()
     }
 }
 
@@ -108,10 +109,10 @@ impl States {
         (&mut self.weights[row], &mut self.values.rows_mut(row, 1)[..self.dim])
     }
 
+    /// Takes the padding too, since a reordered row reaches into it.
     pub fn absorb(&mut self, other: &Self) {
-        for row in 0..self.weights.len() {
-            let ((weight, values), (other, other_values)) = (self.row_mut(row), other.row(row));
-            weight.absorb(values, other, other_values);
+        for (row, (weight, other_weight)) in self.weights.iter_mut().zip(&other.weights).enumerate() {
+            weight.absorb(self.values.rows_mut(row, 1), *other_weight, other.values.rows(row, 1));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::Range;
 
 use super::batch::{Batch, clip};
-use super::math::{self, BLOCK_ROWS, Math, Row, Scores, Tokens};
+use super::math::{self, BLOCK_ROWS, Block, Math, Order, Scoring, Tokens};
 use super::memory::{float, pointer, read};
 use super::plan::{Job, cut};
 use super::prefetch::Prefetcher;
@@ -29,6 +29,7 @@ struct Scratch {
     widened: [Matrix; 2],
     /// Queries that see the same part of the tile, and that part.
     runs: Vec<(Range<usize>, Range<usize>)>,
+    block: Box<Block>,
     prefetcher: Prefetcher,
 }
 
@@ -73,7 +74,8 @@ impl Sweep<'_> {
             unsafe { tile.locate(self.batch, job.request, tiles.next().unwrap_or(0..0)) };
             prefetcher.aim(cache, tile, &job.kv_heads, job.rows() * TILE * (key_dim + value_dim));
         };
-        let (mut tile, mut next) = (&mut Tile::default(), &mut Tile::default());
+        let mut pair = [Tile::EMPTY; 2];
+        let [mut tile, mut next] = pair.each_mut();
         fetch_next(tile, &mut scratch.prefetcher);
         self.load_queries(scratch);
         scratch.segment.reset(job.rows(), value_dim);
@@ -93,6 +95,7 @@ impl Sweep<'_> {
             }
             mem::swap(&mut tile, &mut next);
         }
+        self.stored.reorder(scratch.total.values.rows_mut(0, job.rows()), Order::Natural);
     }
 
     fn load_queries(&self, scratch: &mut Scratch) {
@@ -111,8 +114,8 @@ impl Sweep<'_> {
                 }
                 scratch.slopes.push(slope(problem, head));
             }
-            scratch.prefetcher.advance(TILE * dim);
         }
+        self.stored.reorder(scratch.queries.rows_mut(0, self.job.rows()), Order::Loaded);
     }
 
     /// A block of rows never spans two runs, so no key is masked: those that a query cannot see are not touched.
@@ -129,8 +132,8 @@ impl Sweep<'_> {
     }
 
     fn attend_to_head(&self, tile: &Tile, head: usize, scratch: &mut Scratch) {
-        let Attention { cache, scoring, .. } = self.batch.problem;
-        let Scratch { queries, slopes, segment, widened, runs, prefetcher, .. } = scratch;
+        let Attention { cache, scoring: options, .. } = self.batch.problem;
+        let Scratch { queries, slopes, segment, widened, runs, block, prefetcher, .. } = scratch;
         let (count, integer) = (tile.keys.len(), cache.format.is_integer());
         let mut pairs = integer.then(Pairs::default);
         if let Some(pairs) = &mut pairs {
@@ -161,36 +164,32 @@ impl Sweep<'_> {
             if cache.format == Format::Fp8 { unsafe { cache.sides[0].fp8_scale(head) } } else { 1.0 };
         let (math, group) = (self.widened.unwrap_or(self.stored), self.batch.group);
         let head_row = (head - self.job.kv_heads.start) * self.job.rows_per_head();
-        let scores = &mut [Scores::default(); BLOCK_ROWS];
 
         for (run, seen) in runs.iter() {
             let part = seen.start - tile.keys.start..seen.end - tile.keys.start;
             let [keys, values] = sides.each_ref().map(|tokens| tokens.part(part.clone()));
-            let mut scoring = Row {
+            let mut scoring = Scoring {
                 count: part.len(),
-                scale: scoring.scale * key_scale * self.stored.unit(),
-                token_scales: pairs
-                    .as_ref()
-                    .map(|pairs| pairs.scales.each_ref().map(|scales| &scales[part.start..])),
-                soft_cap: scoring.soft_cap,
-                slope: 0.0,
-                distance: 0,
+                scale: options.scale * key_scale * self.stored.unit(),
+                token_scales: pairs.as_ref().map(|pairs| pairs.scales_from(part.start)),
+                soft_cap: options.soft_cap,
+                alibi: None,
             };
             let end = head_row + run.end * group;
             for first in (head_row + run.start * group..end).step_by(BLOCK_ROWS) {
-                let scores = &mut scores[..BLOCK_ROWS.min(end - first)];
-                // SAFETY: the rows are in `math`'s format, with whole steps of columns.
-                unsafe { math.score(&keys, queries, first, scores, prefetcher) };
-                for (row, scores) in (first..).zip(scores.iter_mut()) {
-                    scoring.slope = slopes[row];
-                    if scoring.slope != 0.0 {
-                        scoring.distance = self.batch.queries[self.job.row(row).0].keys.end - 1 - seen.start;
+                let rows = first..end.min(first + BLOCK_ROWS);
+                if options.bias != Bias::None {
+                    for (alibi, row) in scoring.alibi.insert([(0.0, 0); _]).iter_mut().zip(rows.clone()) {
+                        let own_key = self.batch.queries[self.job.row(row).0].keys.end - 1;
+                        *alibi = (slopes[row], (own_key - seen.start) as i32);
                     }
-                    let (weight, sums) = segment.row_mut(row);
-                    math.weigh(&scoring, scores, weight, sums);
                 }
-                // SAFETY: as for the keys.
-                unsafe { math.accumulate(&values, scores, &mut segment.values, first, prefetcher) };
+                // SAFETY: the keys and values are in `math`'s format, with whole steps of columns.
+                unsafe {
+                    math.score(&keys, queries, rows.clone(), block, prefetcher);
+                    math.weigh(&scoring, block, segment, rows.clone());
+                    math.accumulate(&values, block, &mut segment.values, rows, prefetcher);
+                }
             }
         }
     }
@@ -199,7 +198,7 @@ impl Sweep<'_> {
 /// The zero points and scales of one head of a tile of integers, for keys and then values.
 struct Pairs {
     zeros: [[f32; TILE]; 2],
-    /// Twice as long as needed, so that whole vectors can be read from any token on.
+    /// Twice as long as needed, so that a whole tile can be read from any token on.
     scales: [[f32; 2 * TILE]; 2],
 }
 
@@ -210,6 +209,10 @@ impl Default for Pairs {
 }
 
 impl Pairs {
+    fn scales_from(&self, token: usize) -> [&[f32; TILE]; 2] {
+        self.scales.each_ref().map(|scales| scales[token..].first_chunk().expect("the token is in the tile"))
+    }
+
     /// # Safety
     /// `tile` must have been located in `problem`'s integer cache, and `head` must be one of its heads.
     unsafe fn read(&mut self, problem: &Attention, tile: &Tile, head: usize) {

@@ -1,27 +1,43 @@
 //! Where a few neighbouring tokens are in the cache.
 
+use std::num::NonZero;
 use std::ops::Range;
+use std::{iter, mem};
 
 use super::batch::Batch;
 
 /// Tokens scored, weighted and summed together.
 pub(super) const TILE: usize = 32;
 
-/// The address of each token's first head, for keys and then values.
-#[derive(Default)]
 pub(super) struct Tile {
     pub keys: Range<usize>,
+    /// The address of each token's first head, for keys and then values.
     pub data: [[usize; TILE]; 2],
-    /// Meaningful for integer caches alone.
+    /// Likewise, for integer caches alone.
     pub scales: [[usize; TILE]; 2],
+    /// A bit for each token that is the last of the tile in its page.
+    page_ends: u32,
 }
 
 impl Tile {
+    pub const EMPTY: Self = Self { keys: 0..0, data: [[0; _]; 2], scales: [[0; _]; 2], page_ends: 0 };
+
+    /// The tile's tokens, page by page.
+    pub fn pages(&self) -> impl Iterator<Item = Range<usize>> {
+        let (mut ends, mut start) = (self.page_ends, 0);
+        iter::from_fn(move || {
+            let end = NonZero::new(ends)?.trailing_zeros() as usize + 1;
+            ends &= ends - 1;
+            Some(mem::replace(&mut start, end)..end)
+        })
+    }
+
     /// # Safety
     /// Queries must see all of `keys`, at most [`TILE`] of them, in the pages of `request`.
     pub unsafe fn locate(&mut self, batch: &Batch<'_>, request: usize, keys: Range<usize>) {
         let cache = &batch.problem.cache;
         let mut done = 0;
+        self.page_ends = 0;
         while done < keys.len() {
             // SAFETY: the caller's promise.
             let (slot, run) = unsafe { batch.slot(request, keys.start + done) };
@@ -29,13 +45,25 @@ impl Tile {
             for (side, planes) in cache.sides.iter().enumerate() {
                 // SAFETY: the batch has checked the page.
                 let place = unsafe { cache.place(side, slot) };
-                for step in 0..run {
-                    self.data[side][done + step] = place.data + step * planes.data.token as usize;
-                    self.scales[side][done + step] = place.scales + step * planes.scales.token as usize;
+                count_up(&mut self.data[side][done..done + run], place.data, planes.data.token as usize);
+                if cache.format.is_integer() {
+                    count_up(
+                        &mut self.scales[side][done..done + run],
+                        place.scales,
+                        planes.scales.token as usize,
+                    );
                 }
             }
             done += run;
+            self.page_ends |= 1 << (done - 1);
         }
         self.keys = keys;
+    }
+}
+
+fn count_up(addresses: &mut [usize], mut next: usize, stride: usize) {
+    for address in addresses {
+        *address = next;
+        next += stride;
     }
 }

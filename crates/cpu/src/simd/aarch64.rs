@@ -21,10 +21,12 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn sum_each(self, [a, b, c, d]: [f32x4<Self>; 4]) -> [f32; 4] {
-        // SAFETY: the token.
-        let sums = unsafe { vpaddq_f32(vpaddq_f32(a.into(), b.into()), vpaddq_f32(c.into(), d.into())) };
-        f32x4::simd_from(self, sums).to_array()
+    fn sum_each(self, vectors: &[f32]) -> f32x4<Self> {
+        // SAFETY: the token, and the load is bounds-checked.
+        unsafe {
+            let float32x4x4_t(a, b, c, d) = vld1q_f32_x4(vectors[..16].as_ptr());
+            vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)).simd_into(self)
+        }
     }
 
     #[inline(always)]

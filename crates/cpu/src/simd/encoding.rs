@@ -12,8 +12,10 @@ pub trait Encoding: 'static {
     const UNIT: f32 = 1.0;
     /// Whether elements are integer codes, which have a zero point.
     const INTEGER: bool = false;
+    /// Whether a load gives the even elements and then the odd, which saves shuffles, rather than all in order.
+    const EVENS_FIRST: bool = false;
 
-    /// Loads two vectors, in order, exactly.
+    /// Loads two vectors, exactly.
     ///
     /// # Safety
     /// `source` must be valid to read for `2 * S::LANES` elements. It needs no alignment.
@@ -55,11 +57,13 @@ impl Encoding for F16 {
 
 impl Encoding for Bf16 {
     const BITS: usize = 16;
+    const EVENS_FIRST: bool = true;
 
     #[inline(always)]
     unsafe fn load<S: Lanes>(simd: S, source: *const u8) -> [S::f32s; 2] {
         // SAFETY: the caller's promise.
-        unsafe { simd.load_bf16(source) }
+        let pairs: S::u32s = unsafe { load(simd, source.cast()) };
+        [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
     }
 }
 

@@ -8,9 +8,9 @@ mod math;
 mod x86_64;
 
 pub use encoding::{Bf16, Encoding, F16, F32, Fp8, Int4, Int8};
-pub use fearless_simd::prelude;
 use fearless_simd::prelude::*;
-pub use math::{exp_nonpositive, tanh};
+pub use fearless_simd::{f32x16, prelude};
+pub use math::{exp, tanh};
 
 /// The most f32 lanes at any level.
 pub const MAX_LANES: usize = 16;
@@ -29,20 +29,8 @@ pub trait Lanes: Simd {
     /// Widens f16 bit patterns, in order.
     fn widen_f16(self, bits: Self::u16s) -> [Self::f32s; 2];
 
-    /// The sum of each vector's lanes. The order of additions is the same for all four.
-    fn sum_each(self, vectors: [Self::f32s; 4]) -> [f32; 4];
-
-    /// Loads bf16s.
-    ///
-    /// # Safety
-    /// See the trait.
-    #[inline(always)]
-    unsafe fn load_bf16(self, source: *const u8) -> [Self::f32s; 2] {
-        // SAFETY: the caller's promise.
-        let bits: Self::u16s = unsafe { load(self, source.cast()) };
-        let (low, high) = Self::u16s::splat(self, 0).interleave(bits);
-        [low.bitcast(), high.bitcast()]
-    }
+    /// Takes as many vectors, end to end, as there are lanes. Lane `i` of the result is the sum of vector `i`.
+    fn sum_each(self, vectors: &[f32]) -> Self::f32s;
 
     /// Loads signed bytes into 16-bit lanes.
     ///

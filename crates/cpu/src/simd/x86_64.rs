@@ -8,11 +8,12 @@ use fearless_simd::{u16x8, u16x16, u16x32, u32x4};
 
 use super::Lanes;
 
-/// Within each 128 bits, lane `i` of the result is the sum of vector `i`'s four lanes.
+/// Within each 128 bits, lane `i` of the result is the sum of those lanes of vector `i`, from vector `$first` on.
 macro_rules! sum_fours {
-    ($vectors:expr, $add:ident, $low:ident, $high:ident, $shuffle:ident) => {{
-        let [a, b, c, d] = $vectors;
-        let (a, b, c, d) = (a.into(), b.into(), c.into(), d.into());
+    ($vectors:ident, $first:literal, $lanes:literal, $load:ident, $add:ident, $low:ident, $high:ident, $shuffle:ident) => {{
+        let start = $vectors[$first * $lanes..][..4 * $lanes].as_ptr();
+        let (a, b) = ($load(start), $load(start.add($lanes)));
+        let (c, d) = ($load(start.add(2 * $lanes)), $load(start.add(3 * $lanes)));
         let (ab, cd) = ($add($low(a, b), $high(a, b)), $add($low(c, d), $high(c, d)));
         $add($shuffle::<0b01_00_01_00>(ab, cd), $shuffle::<0b11_10_11_10>(ab, cd))
     }};
@@ -29,24 +30,35 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn sum_each(self, vectors: [f32x16<Self>; 4]) -> [f32; 4] {
-        // SAFETY: the token.
-        let sums: f32x16<Self> = unsafe {
-            sum_fours!(vectors, _mm512_add_ps, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps)
+    fn sum_each(self, vectors: &[f32]) -> f32x16<Self> {
+        macro_rules! fours {
+            ($first:literal) => {
+                sum_fours!(
+                    vectors,
+                    $first,
+                    16,
+                    _mm512_loadu_ps,
+                    _mm512_add_ps,
+                    _mm512_unpacklo_ps,
+                    _mm512_unpackhi_ps,
+                    _mm512_shuffle_ps
+                )
+            };
         }
-        .simd_into(self);
-        let (low, high) = sums.split();
-        let (low, high) = (low + high).split();
-        (low + high).to_array()
-    }
-
-    #[inline(always)]
-    unsafe fn load_bf16(self, source: *const u8) -> [f32x16<Self>; 2] {
-        // SAFETY: the token, and the caller's 64 bytes.
+        macro_rules! add_quarters_in_pairs {
+            ($a:expr, $b:expr) => {{
+                let (a, b) = ($a, $b);
+                _mm512_add_ps(
+                    _mm512_shuffle_f32x4::<0b10_00_10_00>(a, b),
+                    _mm512_shuffle_f32x4::<0b11_01_11_01>(a, b),
+                )
+            }};
+        }
+        // SAFETY: the token, and the loads are bounds-checked.
         unsafe {
-            let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()));
-            let high = _mm512_cvtepu16_epi32(_mm256_loadu_si256(source.add(32).cast()));
-            [(i32x16::simd_from(self, low) << 16).bitcast(), (i32x16::simd_from(self, high) << 16).bitcast()]
+            let (low, high) =
+                (add_quarters_in_pairs!(fours!(0), fours!(4)), add_quarters_in_pairs!(fours!(8), fours!(12)));
+            add_quarters_in_pairs!(low, high).simd_into(self)
         }
     }
 
@@ -91,31 +103,26 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn sum_each(self, vectors: [f32x8<Self>; 4]) -> [f32; 4] {
-        // SAFETY: the token.
-        let sums: f32x8<Self> = unsafe {
-            sum_fours!(vectors, _mm256_add_ps, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps)
+    fn sum_each(self, vectors: &[f32]) -> f32x8<Self> {
+        macro_rules! fours {
+            ($first:literal) => {
+                sum_fours!(
+                    vectors,
+                    $first,
+                    8,
+                    _mm256_loadu_ps,
+                    _mm256_add_ps,
+                    _mm256_unpacklo_ps,
+                    _mm256_unpackhi_ps,
+                    _mm256_shuffle_ps
+                )
+            };
         }
-        .simd_into(self);
-        let (low, high) = sums.split();
-        (low + high).to_array()
-    }
-
-    #[inline(always)]
-    unsafe fn load_bf16(self, source: *const u8) -> [f32x8<Self>; 2] {
-        // SAFETY: the token, and the caller's 32 bytes.
+        // SAFETY: the token, and the loads are bounds-checked.
         unsafe {
-            #[rustfmt::skip]
-            let to_high_halves = _mm256_setr_epi8(
-                -1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,
-                -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15,
-            );
-            let low = _mm256_broadcastsi128_si256(_mm_loadu_si128(source.cast()));
-            let high = _mm256_broadcastsi128_si256(_mm_loadu_si128(source.add(16).cast()));
-            [
-                _mm256_castsi256_ps(_mm256_shuffle_epi8(low, to_high_halves)).simd_into(self),
-                _mm256_castsi256_ps(_mm256_shuffle_epi8(high, to_high_halves)).simd_into(self),
-            ]
+            let (low, high) = (fours!(0), fours!(4));
+            _mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), _mm256_permute2f128_ps::<0x21>(low, high))
+                .simd_into(self)
         }
     }
 
@@ -154,11 +161,21 @@ impl Lanes for Sse2 {
     }
 
     #[inline(always)]
-    fn sum_each(self, vectors: [f32x4<Self>; 4]) -> [f32; 4] {
-        // SAFETY: the token.
-        let sums =
-            unsafe { sum_fours!(vectors, _mm_add_ps, _mm_unpacklo_ps, _mm_unpackhi_ps, _mm_shuffle_ps) };
-        f32x4::simd_from(self, sums).to_array()
+    fn sum_each(self, vectors: &[f32]) -> f32x4<Self> {
+        // SAFETY: the token, and the loads are bounds-checked.
+        unsafe {
+            sum_fours!(
+                vectors,
+                0,
+                4,
+                _mm_loadu_ps,
+                _mm_add_ps,
+                _mm_unpacklo_ps,
+                _mm_unpackhi_ps,
+                _mm_shuffle_ps
+            )
+        }
+        .simd_into(self)
     }
 
     #[inline(always)]

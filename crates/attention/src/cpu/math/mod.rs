@@ -7,22 +7,43 @@ mod softmax;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-pub(super) use softmax::Row;
-use warpcell_cpu::simd::{Bf16, Encoding, F16, F32, Fp8, Int4, Int8, Lanes};
+pub(super) use softmax::Scoring;
+use warpcell_cpu::simd::{Bf16, Encoding, F16, F32, Fp8, Int4, Int8, Lanes, MAX_LANES};
 use warpcell_cpu::{Kernel, Level};
 
 use super::prefetch::Prefetcher;
-use super::state::{Matrix, Weight};
+use super::state::{Matrix, States};
 use super::tile::TILE;
 use crate::problem::Format;
 
 /// The most query rows that share one reading of a key or value.
 pub(super) const BLOCK_ROWS: usize = 4;
 
-/// One row's scores for a tile, and later its weights.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(align(64))]
-pub(super) struct Scores([f32; TILE]);
+struct Aligned<const LEN: usize>([f32; LEN]);
+
+/// What passes between the stages, for a block of rows.
+pub(super) struct Block {
+    /// A vector for each key, whose lanes add up to its product with the query. Adding them in a later loop keeps
+    /// that slow chain out of the way of the multiplications. The spare room is for keys scored past the end.
+    products: [Aligned<{ (TILE + 3) * MAX_LANES }>; BLOCK_ROWS],
+    weights: [Aligned<TILE>; BLOCK_ROWS],
+}
+
+impl Default for Block {
+    fn default() -> Self {
+        Self { products: [Aligned([0.0; _]); _], weights: [Aligned([0.0; _]); _] }
+    }
+}
+
+/// How a row's columns are arranged.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    Natural,
+    /// As the cache's rows come out of [`Encoding::load`]. Queries and sums are kept so.
+    Loaded,
+}
 
 /// One head's keys or values for some tokens of a tile.
 pub(super) struct Tokens<'a> {
@@ -54,13 +75,16 @@ pub(super) trait Math {
     /// See [`Encoding::UNIT`].
     fn unit(&self) -> f32;
 
+    /// Rearranges whole rows of a matrix, which must be in the other order.
+    fn reorder(&self, rows: &mut [f32], to: Order);
+
     /// Writes each row to `tile` as f32, with finite numbers after it up to a whole step.
     ///
     /// # Safety
     /// `tokens` must be readable rows of this format.
     unsafe fn widen(&self, tokens: &Tokens<'_>, tile: &mut Matrix);
 
-    /// Multiplies each key by a block of `queries`, from row `first`.
+    /// Multiplies each key by a block's `rows` of `queries`.
     ///
     /// # Safety
     /// As for [`Self::widen`], and the columns must be whole steps.
@@ -68,24 +92,24 @@ pub(super) trait Math {
         &self,
         keys: &Tokens<'_>,
         queries: &Matrix,
-        first: usize,
-        scores: &mut [Scores],
+        rows: Range<usize>,
+        block: &mut Block,
         prefetcher: &mut Prefetcher,
     );
 
-    /// Turns products into weights and adds them to `weight`, rescaling `sums` if its maximum rises.
-    fn weigh(&self, row: &Row<'_>, scores: &mut Scores, weight: &mut Weight, sums: &mut [f32]);
+    /// Turns products into weights and adds them to `rows` of `states`, rescaling those whose reference rises.
+    fn weigh(&self, scoring: &Scoring<'_>, block: &mut Block, states: &mut States, rows: Range<usize>);
 
-    /// Adds the weighted values to a block of `sums`, from row `first`.
+    /// Adds the weighted values to the same `rows` of `sums`.
     ///
     /// # Safety
     /// As for [`Self::score`].
     unsafe fn accumulate(
         &self,
         values: &Tokens<'_>,
-        weights: &[Scores],
+        block: &Block,
         sums: &mut Matrix,
-        first: usize,
+        rows: Range<usize>,
         prefetcher: &mut Prefetcher,
     );
 }
@@ -127,6 +151,13 @@ impl<S: Lanes, E: Encoding> Math for For<S, E> {
         E::UNIT
     }
 
+    fn reorder(&self, rows: &mut [f32], to: Order) {
+        self.0.vectorize(
+            #[inline(always)]
+            || products::reorder::<S, E>(self.0, rows, to),
+        );
+    }
+
     unsafe fn widen(&self, tokens: &Tokens<'_>, tile: &mut Matrix) {
         self.0.vectorize(
             #[inline(always)]
@@ -139,36 +170,37 @@ impl<S: Lanes, E: Encoding> Math for For<S, E> {
         &self,
         keys: &Tokens<'_>,
         queries: &Matrix,
-        first: usize,
-        scores: &mut [Scores],
+        rows: Range<usize>,
+        block: &mut Block,
         prefetcher: &mut Prefetcher,
     ) {
-        // A block's sums take half the registers.
-        let score = match scores.len() {
+        // A block's sums take about half the registers.
+        let score = match rows.len() {
             1 => products::score::<S, E, 1, 4>,
             2 => products::score::<S, E, 2, 4>,
-            3 if const { S::REGISTERS < 32 } => products::score::<S, E, 3, 2>,
+            3 if const { S::REGISTERS < 32 } => products::score::<S, E, 3, 3>,
             3 => products::score::<S, E, 3, 4>,
             _ if const { S::REGISTERS < 32 } => products::score::<S, E, 4, 2>,
             _ => products::score::<S, E, 4, 4>,
         };
         // SAFETY: the caller's promise.
-        unsafe { score(self.0, keys, queries.rows(first, scores.len()), scores, prefetcher) }
+        unsafe { score(self.0, keys, queries.rows(rows.start, rows.len()), block, prefetcher) }
     }
 
-    fn weigh(&self, row: &Row<'_>, scores: &mut Scores, weight: &mut Weight, sums: &mut [f32]) {
-        softmax::weigh(self.0, row, scores, weight, sums);
+    fn weigh(&self, scoring: &Scoring<'_>, block: &mut Block, states: &mut States, rows: Range<usize>) {
+        let (stride, sums) = (states.values.stride(), states.values.rows_mut(rows.start, rows.len()));
+        softmax::weigh(self.0, scoring, block, &mut states.weights[rows], sums, stride);
     }
 
     unsafe fn accumulate(
         &self,
         values: &Tokens<'_>,
-        weights: &[Scores],
+        block: &Block,
         sums: &mut Matrix,
-        first: usize,
+        rows: Range<usize>,
         prefetcher: &mut Prefetcher,
     ) {
-        let accumulate = match weights.len() {
+        let accumulate = match rows.len() {
             1 => products::accumulate::<S, E, 1, 4>,
             2 => products::accumulate::<S, E, 2, 2>,
             3 if const { S::REGISTERS < 32 } => products::accumulate::<S, E, 3, 1>,
@@ -177,6 +209,6 @@ impl<S: Lanes, E: Encoding> Math for For<S, E> {
             _ => products::accumulate::<S, E, 4, 2>,
         };
         // SAFETY: the caller's promise.
-        unsafe { accumulate(self.0, values, weights, sums.rows_mut(first, weights.len()), prefetcher) }
+        unsafe { accumulate(self.0, values, block, sums.rows_mut(rows.start, rows.len()), prefetcher) }
     }
 }

@@ -4,12 +4,13 @@
 #![expect(clippy::needless_range_loop)]
 
 use warpcell_cpu::simd::prelude::*;
-use warpcell_cpu::simd::{Encoding, Lanes, MAX_LANES, load, store};
+use warpcell_cpu::simd::{Encoding, LINE, Lanes, MAX_LANES, load, store};
 
 use super::super::memory::pointer;
-use super::super::prefetch::Prefetcher;
+use super::super::prefetch::{Pace, Prefetcher};
 use super::super::state::Matrix;
-use super::{Scores, Tokens};
+use super::super::tile::TILE;
+use super::{Block, Order, Tokens};
 
 /// One step of a row, less its zero point.
 ///
@@ -21,6 +22,13 @@ unsafe fn step<S: Lanes, E: Encoding>(simd: S, row: *const u8, column: usize, ze
     // SAFETY: the caller's promise.
     let [low, high] = unsafe { E::load(simd, row.add(offset)) };
     if E::INTEGER { [low - zero, high - zero] } else { [low, high] }
+}
+
+/// For a loop whose every turn multiplies `elements` of the cache by `rows` numbers each.
+#[inline(always)]
+fn pace<E: Encoding>(prefetcher: &mut Prefetcher, turns: usize, rows: usize, elements: usize) -> Pace {
+    // Integers come with scales, which need fetching too.
+    prefetcher.pace(turns, rows * elements, (elements * E::BITS / 8 + usize::from(E::INTEGER)).div_ceil(LINE))
 }
 
 /// # Safety
@@ -51,6 +59,20 @@ pub(super) unsafe fn widen<S: Lanes, E: Encoding>(simd: S, tokens: &Tokens<'_>, 
     }
 }
 
+/// Puts each step of `rows` in the order that [`Encoding::load`] gives, or back.
+#[inline(always)]
+pub(super) fn reorder<S: Lanes, E: Encoding>(simd: S, rows: &mut [f32], to: Order) {
+    if E::EVENS_FIRST {
+        for step in rows.chunks_exact_mut(2 * S::LANES) {
+            let (first, second) = step.split_at_mut(S::LANES);
+            let (a, b) = (S::f32s::from_slice(simd, first), S::f32s::from_slice(simd, second));
+            let (a, b) = if to == Order::Loaded { a.deinterleave(b) } else { a.interleave(b) };
+            a.store_slice(first);
+            b.store_slice(second);
+        }
+    }
+}
+
 /// Scores `ROWS` queries against `KEYS` keys at a time.
 ///
 /// # Safety
@@ -59,7 +81,7 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
     simd: S,
     keys: &Tokens<'_>,
     queries: &[f32],
-    scores: &mut [Scores],
+    block: &mut Block,
     prefetcher: &mut Prefetcher,
 ) {
     simd.vectorize(
@@ -67,9 +89,10 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
         || {
             let Tokens { addresses, offset, zeros, columns } = *keys;
             let (count, stride, nothing) = (addresses.len(), queries.len() / ROWS, S::f32s::splat(simd, 0.0));
-            assert!(scores.len() == ROWS && columns <= stride && zeros.len() == count);
+            assert!(count <= TILE && columns <= stride && zeros.len() == count);
+            let steps = columns / (2 * S::LANES);
             for first in (0..count).step_by(KEYS) {
-                prefetcher.advance(ROWS * KEYS * columns);
+                let mut pace = pace::<E>(prefetcher, steps, ROWS, KEYS * 2 * S::LANES);
                 let mut rows = [(std::ptr::null(), 0.0); KEYS];
                 for key in 0..KEYS {
                     // Past the end, the last key is scored again.
@@ -77,8 +100,9 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
                     rows[key] = (pointer::<u8>(addresses[token] + offset).cast_const(), zeros[token]);
                 }
                 let mut sums = [[nothing; KEYS]; ROWS];
-                for index in 0..columns / (2 * S::LANES) {
+                for index in 0..steps {
                     let (column, mut parts) = (index * 2 * S::LANES, [[nothing; 2]; KEYS]);
+                    pace.turn();
                     for key in 0..KEYS {
                         // SAFETY: the caller's promise.
                         parts[key] = unsafe { step::<S, E>(simd, rows[key].0, column, rows[key].1) };
@@ -94,15 +118,10 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
                         }
                     }
                 }
-                for four in 0..(ROWS * KEYS).div_ceil(4) {
-                    let mut vectors = [nothing; 4];
-                    for index in 0..4.min(ROWS * KEYS - 4 * four) {
-                        vectors[index] = sums.as_flattened()[4 * four + index];
-                    }
-                    let totals = simd.sum_each(vectors);
-                    for index in 0..(4 / KEYS).min(ROWS - 4 / KEYS * four) {
-                        let target = &mut scores[4 / KEYS * four + index].0[first..first + KEYS];
-                        target.copy_from_slice(&totals[index * KEYS..][..KEYS]);
+                for row in 0..ROWS {
+                    let target = &mut block.products[row].0[first * S::LANES..][..KEYS * S::LANES];
+                    for key in 0..KEYS {
+                        sums[row][key].store_slice(&mut target[key * S::LANES..][..S::LANES]);
                     }
                 }
             }
@@ -117,7 +136,7 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
 pub(super) unsafe fn accumulate<S: Lanes, E: Encoding, const ROWS: usize, const STEPS: usize>(
     simd: S,
     values: &Tokens<'_>,
-    weights: &[Scores],
+    block: &Block,
     sums: &mut [f32],
     prefetcher: &mut Prefetcher,
 ) {
@@ -125,17 +144,15 @@ pub(super) unsafe fn accumulate<S: Lanes, E: Encoding, const ROWS: usize, const 
         #[inline(always)]
         || {
             let (width, mut column) = (2 * S::LANES, 0);
-            assert!(weights.len() == ROWS && values.columns <= sums.len() / ROWS);
+            assert!(values.columns <= sums.len() / ROWS);
             // SAFETY: the caller's promise, and the columns fit in a row of `sums`.
             unsafe {
                 while column + STEPS * width <= values.columns {
-                    prefetcher.advance(ROWS * STEPS * width * values.addresses.len());
-                    accumulate_columns::<S, E, ROWS, STEPS>(simd, values, weights, sums, column);
+                    accumulate_columns::<S, E, ROWS, STEPS>(simd, values, block, sums, column, prefetcher);
                     column += STEPS * width;
                 }
                 while const { STEPS > 1 } && column < values.columns {
-                    prefetcher.advance(ROWS * width * values.addresses.len());
-                    accumulate_columns::<S, E, ROWS, 1>(simd, values, weights, sums, column);
+                    accumulate_columns::<S, E, ROWS, 1>(simd, values, block, sums, column, prefetcher);
                     column += width;
                 }
             }
@@ -149,20 +166,23 @@ pub(super) unsafe fn accumulate<S: Lanes, E: Encoding, const ROWS: usize, const 
 unsafe fn accumulate_columns<S: Lanes, E: Encoding, const ROWS: usize, const STEPS: usize>(
     simd: S,
     values: &Tokens<'_>,
-    weights: &[Scores],
+    block: &Block,
     sums: &mut [f32],
     column: usize,
+    prefetcher: &mut Prefetcher,
 ) {
     let (width, stride, count) = (2 * S::LANES, sums.len() / ROWS, values.addresses.len());
+    let mut pace = pace::<E>(prefetcher, count, ROWS, STEPS * width);
     let mut totals = [[[S::f32s::splat(simd, 0.0); 2]; STEPS]; ROWS];
-    assert!(count <= weights[0].0.len() && values.zeros.len() == count);
+    assert!(count <= TILE && values.zeros.len() == count);
     for token in 0..count {
+        pace.turn();
         let source = pointer(values.addresses[token] + values.offset);
         for index in 0..STEPS {
             // SAFETY: the caller's promise.
             let parts = unsafe { step::<S, E>(simd, source, column + index * width, values.zeros[token]) };
             for row in 0..ROWS {
-                let weight = S::f32s::splat(simd, weights[row].0[token]);
+                let weight = S::f32s::splat(simd, block.weights[row].0[token]);
                 for half in 0..2 {
                     totals[row][index][half] = weight.mul_add(parts[half], totals[row][index][half]);
                 }
