@@ -135,11 +135,8 @@ impl Sweep<'_> {
         let Attention { cache, scoring: options, .. } = self.batch.problem;
         let Scratch { queries, slopes, segment, widened, runs, block, prefetcher, .. } = scratch;
         let (count, integer) = (tile.keys.len(), cache.format.is_integer());
-        let mut pairs = integer.then(Pairs::default);
-        if let Some(pairs) = &mut pairs {
-            // SAFETY: the tile was located in this integer cache, and `head` is one of its heads.
-            unsafe { pairs.read(self.batch.problem, tile, head) };
-        }
+        // SAFETY: the tile was located in this integer cache, and `head` is one of its heads.
+        let pairs = integer.then(|| unsafe { tile.pairs(cache, head) });
         let zeros = |side: usize| pairs.as_ref().map_or(&[0.0; TILE], |pairs| &pairs.zeros[side]);
         let mut sides = [0, 1].map(|side| Tokens {
             addresses: &tile.data[side][..count],
@@ -159,9 +156,11 @@ impl Sweep<'_> {
                 *tokens = Tokens { addresses: &rows[..count], offset: 0, columns, ..*tokens };
             }
         }
-        // SAFETY: `head` is one of the cache's.
-        let key_scale =
-            if cache.format == Format::Fp8 { unsafe { cache.sides[0].fp8_scale(head) } } else { 1.0 };
+        let key_scale = match cache.format {
+            // SAFETY: `head` is one of the cache's.
+            Format::Fp8 => unsafe { cache.sides[0].fp8_scale(head) },
+            _ => 1.0,
+        };
         let (math, group) = (self.widened.unwrap_or(self.stored), self.batch.group);
         let head_row = (head - self.job.kv_heads.start) * self.job.rows_per_head();
 
@@ -190,37 +189,6 @@ impl Sweep<'_> {
                     math.weigh(&scoring, block, segment, rows.clone());
                     math.accumulate(&values, block, &mut segment.values, rows, prefetcher);
                 }
-            }
-        }
-    }
-}
-
-/// The zero points and scales of one head of a tile of integers, for keys and then values.
-struct Pairs {
-    zeros: [[f32; TILE]; 2],
-    /// Twice as long as needed, so that a whole tile can be read from any token on.
-    scales: [[f32; 2 * TILE]; 2],
-}
-
-impl Default for Pairs {
-    fn default() -> Self {
-        Self { zeros: [[0.0; _]; 2], scales: [[0.0; _]; 2] }
-    }
-}
-
-impl Pairs {
-    fn scales_from(&self, token: usize) -> [&[f32; TILE]; 2] {
-        self.scales.each_ref().map(|scales| scales[token..].first_chunk().expect("the token is in the tile"))
-    }
-
-    /// # Safety
-    /// `tile` must have been located in `problem`'s integer cache, and `head` must be one of its heads.
-    unsafe fn read(&mut self, problem: &Attention, tile: &Tile, head: usize) {
-        for (side, planes) in problem.cache.sides.iter().enumerate() {
-            let offset = head * planes.scales.head as usize;
-            for (token, address) in tile.scales[side][..tile.keys.len()].iter().enumerate() {
-                // SAFETY: the caller's promise.
-                [self.zeros[side][token], self.scales[side][token]] = unsafe { read(address + offset) };
             }
         }
     }

@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::{iter, mem};
 
 use super::batch::Batch;
+use super::memory::read;
+use crate::problem::Cache;
 
 /// Tokens scored, weighted and summed together.
 pub(super) const TILE: usize = 32;
@@ -58,6 +60,33 @@ impl Tile {
             self.page_ends |= 1 << (done - 1);
         }
         self.keys = keys;
+    }
+
+    /// # Safety
+    /// The tile must have been located in the integer `cache`, and `head` must be one of its heads.
+    pub unsafe fn pairs(&self, cache: &Cache, head: usize) -> Pairs {
+        let mut pairs = Pairs { zeros: [[0.0; _]; 2], scales: [[0.0; _]; 2] };
+        for (side, planes) in cache.sides.iter().enumerate() {
+            let offset = head * planes.scales.head as usize;
+            for (token, address) in self.scales[side][..self.keys.len()].iter().enumerate() {
+                // SAFETY: the caller's promise.
+                [pairs.zeros[side][token], pairs.scales[side][token]] = unsafe { read(address + offset) };
+            }
+        }
+        pairs
+    }
+}
+
+/// The zero points and scales of one head of a tile of integers, for keys and then values.
+pub(super) struct Pairs {
+    pub zeros: [[f32; TILE]; 2],
+    /// Twice as long as needed, so that a whole tile can be read from any token on.
+    scales: [[f32; 2 * TILE]; 2],
+}
+
+impl Pairs {
+    pub fn scales_from(&self, token: usize) -> [&[f32; TILE]; 2] {
+        self.scales.each_ref().map(|scales| scales[token..].first_chunk().expect("the token is in the tile"))
     }
 }
 
