@@ -15,11 +15,18 @@ let
     ./axes.toml
     ./pins.toml
   ];
-  code = unions [
-    (inEachCrate "Cargo.toml")
-    (inEachCrate "build.rs")
-    (inEachCrate "src")
-  ];
+  built = difference ../crates (
+    unions (
+      map inEachCrate [
+        "bench"
+        "benches"
+        "examples"
+        "tests"
+      ]
+    )
+  );
+  pythonPackage = ../crates/python/warpcell;
+  code = difference built (lib.fileset.union kernels pythonPackage);
   kernels = inEachCrate "kernels";
   interfaces = fileFilter (file: file.name == "interface.h") ../crates;
 
@@ -56,9 +63,7 @@ builtins.mapAttrs (_: source) {
   cell = [
     workspace
     data
-    code
-    kernels
-    (inEachCrate "warpcell")
+    built
     ../LICENSE-APACHE
     ../LICENSE-MIT
   ];

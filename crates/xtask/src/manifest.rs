@@ -14,9 +14,10 @@ use crate::{Workspace, files, tree};
 
 pub const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 
-/// What a cell is built from, at the top level and in each crate. `matrix/sources.nix` has the same lists.
+/// A cell is built from these and the crates. `matrix/sources.nix` has the same lists.
 const TOP_SOURCES: [&str; 5] = [".cargo/config.toml", "Cargo.lock", "Cargo.toml", AXES, PINS];
-const CRATE_SOURCES: [&str; 5] = ["Cargo.toml", "build.rs", "kernels", "src", "warpcell"];
+/// The folders of a crate that no build reads.
+const NOT_BUILT: [&str; 4] = ["bench", "benches", "examples", "tests"];
 
 /// The manifest of the files that are in `tree` so far.
 pub fn describe(workspace: &Workspace, cell: &Cell, host: &Host, tree: &Path) -> Result<Value> {
@@ -63,11 +64,8 @@ pub fn source_files(root: &Path, relative: &str) -> Result<Vec<String>> {
 
 fn source_hash(root: &Path) -> Result<String> {
     let mut paths: Vec<_> = TOP_SOURCES.into_iter().chain(LICENCES).map(String::from).collect();
-    for folder in files::list(&root.join("crates"))? {
-        for part in CRATE_SOURCES {
-            paths.extend(source_files(root, &format!("crates/{}/{part}", files::name(&folder)))?);
-        }
-    }
+    let is_built = |path: &String| path.split('/').nth(2).is_none_or(|folder| !NOT_BUILT.contains(&folder));
+    paths.extend(source_files(root, "crates")?.into_iter().filter(is_built));
     Ok(files::sha256(serde_json::to_vec(&files::hashes(root, paths)?)?))
 }
 
@@ -89,7 +87,12 @@ mod tests {
         for path in ["README.md", "docs/cells.md", "crates/a/tests/a.rs", "crates/a/src/.lib.rs.swp"] {
             assert!(!changes(path), "{path}");
         }
-        for path in ["crates/a/src/b/c.rs", "crates/a/kernels/a.cuh", "crates/python/warpcell/__init__.py"] {
+        for path in [
+            "crates/a/src/bench/c.rs",
+            "crates/a/data.csv",
+            "crates/a/kernels/a.cuh",
+            "crates/python/warpcell/__init__.py",
+        ] {
             assert!(changes(path), "{path}");
         }
     }
