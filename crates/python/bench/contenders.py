@@ -15,7 +15,7 @@ def _warpcell(p: Problem, declare_prefix: bool = True) -> Call:
     q, caches, table, seq_lens = p.q, p.caches, p.table, p.seq_lens
     if p.case.q_tokens > 1:
         q = torch.unflatten(q, 0, (p.batch, p.case.q_tokens))
-    common: dict[str, Any] = {"scale": p.scale}
+    common: dict[str, Any] = {"scale": p.scale} if p.case.mla else {}
     if p.case.shared_prefix and declare_prefix:
         common["shared_prefix"] = p.case.shared_prefix
     if p.case.fused:

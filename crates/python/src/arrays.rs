@@ -6,11 +6,11 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyInt, PyTuple};
 use warpcell::{DType, Device, Error, MAX_RANK, Result, Tensor};
 
 use crate::device::Place;
-use crate::framework::Framework;
+use crate::framework::{Framework, Functions};
 use crate::{bad_type, bad_value, exception};
 
 /// The arrays of one call. The first that it views decides where the call runs.
@@ -77,34 +77,50 @@ impl Arrays {
     }
 }
 
-/// The dtype of an output.
-#[derive(Clone, Copy)]
-pub(crate) enum Precision {
-    OfInput,
-    F32,
-}
-
-/// A new row-major array of `like`'s kind and device.
+/// An input whose kind and device the outputs take.
 ///
 /// DLPack's exchange table has an allocator too, but PyTorch takes its results for foreign memory, on which
 /// `record_stream` silently does nothing.
-pub(crate) fn empty<'py>(
-    name: &'static str,
-    like: &Bound<'py, PyAny>,
-    precision: Precision,
-    shape: impl IntoIterator<Item = usize>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (py, functions) = (like.py(), &framework(name, like)?.functions);
-    let function = match precision {
-        Precision::OfInput => &functions.empty,
-        Precision::F32 => &functions.empty_f32,
-    };
-    let mut arguments = Vec::with_capacity(1 + MAX_RANK);
-    arguments.push(like.clone());
-    for size in shape {
-        arguments.push(size.into_pyobject(py)?.into_any());
+pub(crate) struct Model<'a, 'py> {
+    array: &'a Bound<'py, PyAny>,
+    view: &'a Tensor<'a>,
+    functions: &'static Functions,
+}
+
+impl<'a, 'py> Model<'a, 'py> {
+    pub(crate) fn new(
+        name: &'static str,
+        array: &'a Bound<'py, PyAny>,
+        view: &'a Tensor<'a>,
+    ) -> PyResult<Self> {
+        Ok(Self { array, view, functions: &framework(name, array)?.functions })
     }
-    function.bind(py).call1(PyTuple::new(py, arguments)?)
+
+    /// A new row-major array of its dtype, shaped `rows` and then `dim`.
+    pub(crate) fn empty(&self, rows: &[usize], dim: usize) -> PyResult<Bound<'py, PyAny>> {
+        if self.view.shape().split_last() == Some((&dim, rows)) && self.is_row_major() {
+            return self.functions.empty_like.bind(self.array.py()).call1((self.array,));
+        }
+        self.call(&self.functions.empty, &[rows, &[dim]].concat())
+    }
+
+    pub(crate) fn empty_f32(&self, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+        self.call(&self.functions.empty_f32, shape)
+    }
+
+    fn is_row_major(&self) -> bool {
+        let mut axes = self.view.shape().iter().zip(self.view.strides()).rev();
+        axes.try_fold(1, |step, (&size, &stride)| (size == 1 || stride == step).then(|| step * size))
+            .is_some()
+    }
+
+    fn call(&self, function: &Py<PyAny>, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.array.py();
+        let mut arguments = Vec::with_capacity(1 + shape.len());
+        arguments.push(self.array.clone());
+        arguments.extend(shape.iter().map(|&size| PyInt::new(py, size).into_any()));
+        function.bind(py).call1(PyTuple::new(py, arguments)?)
+    }
 }
 
 fn framework(name: &'static str, array: &Bound<'_, PyAny>) -> PyResult<&'static Framework> {

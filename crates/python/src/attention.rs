@@ -6,7 +6,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use warpcell::{Alibi, AttentionOptions, DType, KvCache, NewKv, Rope, Scale, Sequences, Tensor};
 
-use crate::arrays::{Arrays, Precision, empty};
+use crate::arrays::{Arrays, Model};
 use crate::framework::Framework;
 use crate::scalars::{Given, count, flag, real};
 use crate::{bad_value, exception};
@@ -95,7 +95,7 @@ pub(crate) fn decode_attention<'py>(
         return Err(bad_value("q", format!("has shape {:?}, but needs 3 or 4 axes", queries.shape())));
     };
     let value_dim = cache.v.shape().last().map_or(0, |size| size << u32::from(cache.v.dtype() == DType::U8));
-    let outputs = Outputs::new("q", q, rows, value_dim, out, lse, return_lse)?;
+    let outputs = Outputs::new(Model::new("q", q, &queries)?, rows, value_dim, out, lse, return_lse)?;
     let options = AttentionOptions {
         scale: real("scale", scale)?,
         window: count("window", window)?,
@@ -179,7 +179,8 @@ pub(crate) fn merge_states<'py>(
         let reason = format!("has shape {:?}, but must be [rows, parts, heads, dim]", parts.shape());
         return Err(bad_value("values", reason));
     };
-    let outputs = Outputs::new("values", values, &[rows, heads], dim, out, lse, return_lse)?;
+    let outputs =
+        Outputs::new(Model::new("values", values, &parts)?, &[rows, heads], dim, out, lse, return_lse)?;
     let (out, lse) = (arrays.view("out", &outputs.out)?, arrays.optional("lse", outputs.lse.as_ref())?);
     arrays.place().run(values.py(), |on| warpcell::merge_states(on, parts, lses, out, lse))?;
     outputs.finish()
@@ -194,19 +195,18 @@ struct Outputs<'py> {
 
 impl<'py> Outputs<'py> {
     fn new(
-        name: &'static str,
-        like: &Bound<'py, PyAny>,
+        model: Model<'_, 'py>,
         rows: &[usize],
         dim: usize,
         out: Option<Bound<'py, PyAny>>,
         mut lse: Option<Bound<'py, PyAny>>,
         return_lse: Given<'_, 'py>,
     ) -> PyResult<Self> {
-        let (rows, return_lse) = (rows.iter().copied(), flag("return_lse", return_lse)?);
+        let return_lse = flag("return_lse", return_lse)?;
         if return_lse && lse.is_none() {
-            lse = Some(empty(name, like, Precision::F32, rows.clone())?);
+            lse = Some(model.empty_f32(rows)?);
         }
-        let out = out.map_or_else(|| empty(name, like, Precision::OfInput, rows.chain([dim])), Ok)?;
+        let out = out.map_or_else(|| model.empty(rows, dim), Ok)?;
         Ok(Self { out, lse, return_lse })
     }
 

@@ -11,6 +11,7 @@ use pyo3::types::PyType;
 pub(crate) struct Functions {
     pub(crate) export: Py<PyAny>,
     pub(crate) empty: Py<PyAny>,
+    pub(crate) empty_like: Py<PyAny>,
     pub(crate) empty_f32: Py<PyAny>,
     pub(crate) current_stream: Py<PyAny>,
 }

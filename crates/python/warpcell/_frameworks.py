@@ -12,8 +12,10 @@ class Functions(NamedTuple):
     """An array's DLPack capsule, made with no copy and no wait."""
     empty: Callable[..., Any]
     """`empty(array, *shape)`: a new row-major array with its dtype and device."""
+    empty_like: Callable[[Any], Any]
+    """The same with a row-major array's own shape, which is quicker to ask for."""
     empty_f32: Callable[..., Any]
-    """The same in float32."""
+    """`empty` in float32."""
     current_stream: Callable[[Any], int]
     """The driver's handle for the current stream of an array's GPU."""
 
@@ -23,6 +25,7 @@ def _torch_functions(torch: Any) -> Functions:
         # Unlike `__dlpack__`, this takes a tensor that requires a gradient or is not on the current GPU.
         export=torch.utils.dlpack.to_dlpack,
         empty=torch.Tensor.new_empty,
+        empty_like=torch.empty_like,
         empty_f32=lambda like, *shape: like.new_empty(shape, dtype=torch.float32),
         current_stream=lambda tensor: torch.cuda.current_stream(tensor.device).cuda_stream,
     )
@@ -34,6 +37,7 @@ def _numpy_functions(numpy: Any) -> Functions:
     return Functions(
         export=lambda array: array.__dlpack__(**options),
         empty=lambda like, *shape: numpy.empty(shape, like.dtype),
+        empty_like=lambda like: numpy.empty(like.shape, like.dtype),
         empty_f32=lambda _, *shape: numpy.empty(shape, numpy.float32),
         current_stream=lambda _: 0,
     )
