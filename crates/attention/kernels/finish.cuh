@@ -1,9 +1,10 @@
 // From a block's softmax states to the output.
 //
-// A split unit's blocks each take a ticket, then store their states in zeroed scratch memory. The holder of
-// the last ticket merges them in a fixed order, so the bits never vary, and zeroes the memory again. It may
-// have to wait for a state, but only from a block that is running and waits for nothing. A fence before the
-// ticket would avoid that, at the cost of two more trips to L2.
+// Each block of a split unit zeroes its place in scratch memory as it starts. At its end it takes a ticket,
+// then stores its state there. The holder of the last ticket merges the states in a fixed order, so the bits
+// never vary. It may have to wait for one, but only from a block that is running and waits for nothing.
+// Storing before the ticket would avoid that, but put a fence and the ticket's trip to L2 on the critical
+// path.
 #pragma once
 
 #include "queries.cuh"
@@ -24,24 +25,54 @@ DEVICE u64 prefix_row(const AttentionParams& p, const QueryRow& row, u32 part) {
          static_cast<u64>((token * p.heads + row.head) * p.division.prefix_parts + part) * state_row_bytes(p);
 }
 
-// Loads kBatch states at a time, since each round costs a trip to L2. With kAwait they may be still on their
-// way.
-template <u32 kBatch, bool kAwait = false>
+// Loads kBatch states at a time, since each round costs a trip to L2.
+template <u32 kBatch>
 DEVICE void absorb_stored(State& state, u64 first, u32 stride, u32 count, u32 dim, u32 column) {
 #pragma unroll 1
-  for (u32 done = 0; done < count;) {
+  for (u32 done = 0; done < count; done += kBatch, first += static_cast<u64>(kBatch) * stride) {
     State parts[kBatch];
-    bool arrived = true;
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
       parts[i] = done + i < count ? State::load(first + i * stride, dim, column) : State::empty();
     }
-#pragma unroll
-    for (u32 i = 0; i < kBatch; ++i) arrived &= done + i >= count || parts[i].has_arrived();
-    if (kAwait && !arrived) continue;
     state.absorb(parts);
-    done += kBatch, first += static_cast<u64>(kBatch) * stride;
   }
+}
+
+// Merges one row's splits as they arrive. The whole warp takes part: lane i works out split i's share for
+// all.
+DEVICE State gather_splits(u64 first, u32 stride, u32 splits, u32 dim, u32 column) {
+  constexpr u32 kBatch = 16;
+  const auto is_set = [](float x) { return __float_as_uint(x) != 0; };
+  State state = State::empty();
+#pragma unroll 1
+  for (u32 left = splits; left > 0;) {
+    const u32 count = min(left, kBatch), own = lane_index() % kBatch;
+    const float2 tail =
+        own < count ? load_fresh_float2(first + own * stride + 4 * dim) : float2{-infinity(), -0.0f};
+    float4 sums[kBatch];
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      if (i % 4 == 0 && i >= count) break;
+      sums[i] = load_fresh_float4(first + 4 * column + static_cast<u64>(min(i, count - 1)) * stride);
+    }
+    State merged = state;
+    merged.peak = fmaxf(state.peak, lanes_max<kBatch>(tail.x));
+    const float reference = reference_of(merged.peak), kept = exp2_fast(state.peak - reference),
+                share = exp2_fast(tail.x - reference);
+    merged.scale_sum(kept);
+    merged.weight = state.weight * kept + lanes_sum<kBatch>(tail.y * share);
+    bool arrived = is_set(tail.x) & is_set(tail.y);
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      if (i % 4 == 0 && i >= count) break;
+      merged.add_sum(sums[i], __shfl_sync(kAllLanes, share, i));
+      arrived &= is_set(sums[i].x) & is_set(sums[i].y) & is_set(sums[i].z) & is_set(sums[i].w);
+    }
+    if (__all_sync(kAllLanes, arrived))
+      state = merged, left -= count, first += static_cast<u64>(kBatch) * stride;
+  }
+  return state;
 }
 
 // `state` covers all of the keys of this pass.
@@ -56,12 +87,13 @@ DEVICE void finish_row(const AttentionParams& p, const QueryRow& row, u32 column
   state.write(p.format, row_of(p.out, row.request, row.token, row.head), lse, column);
 }
 
+// A warp's lanes have neighbouring quads of one row.
 template <u32 kThreads, u32 kDim, typename Body>
-DEVICE void for_each_quad(u32 rows, u32 dim, Body body) {
+DEVICE void for_each_quad(u32 rows, Body body) {
+  constexpr u32 kRowWarps = (kDim / 4 + kWarpSize - 1) / kWarpSize;
 #pragma unroll 1
-  for (u32 quad = threadIdx.x; quad < rows * (kDim / 4); quad += kThreads) {
-    const u32 row = quad / (kDim / 4), column = quad % (kDim / 4) * 4;
-    if (column < dim) body(row, column);
+  for (u32 job = uniform_warp_index(); job < rows * kRowWarps; job += kThreads / kWarpSize) {
+    body(job / kRowWarps, 4 * (job % kRowWarps * kWarpSize + lane_index()));
   }
 }
 
@@ -69,46 +101,41 @@ DEVICE bool merges_splits(const AttentionParams& p, const Work& work) {
   return work.splits > 1 && p.division.pass != Pass::kPrefix;
 }
 
-// Call it once the whole block has finished with its keys, and as soon as may be: the answer takes a trip to
-// L2.
-DEVICE u32 take_split_ticket(const AttentionParams& p, const Work& work) {
-  return threadIdx.x == 0 && merges_splits(p, work) ? take_ticket(p.counters + 4 * work.slot, work.splits)
-                                                    : 0;
+// The block's last warp, which has the least else to do, zeroes its place and later takes the ticket.
+template <u32 kThreads>
+DEVICE void clear_split_state(const AttentionParams& p, const Work& work) {
+  if (uniform_warp_index() != kThreads / kWarpSize - 1 || !merges_splits(p, work)) return;
+  const u64 state = partial_row(p, work.slot + work.split, 0);
+  const u32 bytes = work.rows * state_row_bytes(p);
+#pragma unroll 1
+  for (u32 offset = 0; offset < bytes; offset += 16 * kWarpSize) {
+    if (offset + 16 * lane_index() < bytes) store_fresh_float4(state + offset + 16 * lane_index(), {});
+  }
+  __syncwarp();
+  release_writes();
 }
 
-#ifndef MERGE_BATCH
-#define MERGE_BATCH 8
-#endif
 // `state_of(row, column)` gives the block's State for four columns. Rows have at most kDim columns.
 template <u32 kThreads, u32 kDim, typename StateOf>
-DEVICE void finish_block(const AttentionParams& p, const Work& work, const QueryRow* rows, u32 ticket,
-                         StateOf state_of) {
-  constexpr u32 kMergeBatch = MERGE_BATCH;
-  const u32 dim = p.cache.sides[kValues].dim, stride = p.division.slot_rows * state_row_bytes(p);
-  const bool prefix = p.division.pass == Pass::kPrefix, split = work.splits > 1;
-  if (split || prefix) {
-    for_each_quad<kThreads, kDim>(work.rows, dim, [&](u32 row, u32 column) {
-      if (prefix && rows[row].position < 0) return;
+DEVICE void finish_block(const AttentionParams& p, const Work& work, const QueryRow* rows, StateOf state_of) {
+  const u32 dim = p.cache.sides[kValues].dim, count = work.rows, splits = work.splits;
+  const bool prefix = p.division.pass == Pass::kPrefix;
+  if (splits > 1 || prefix) {
+    const bool last = !prefix && threadIdx.x == kThreads - 1 &&
+                      take_ticket(p.counters + 4 * work.slot, splits) == splits - 1;
+    for_each_quad<kThreads, kDim>(count, [&](u32 row, u32 column) {
+      if (column >= dim || (prefix && rows[row].position < 0)) return;
       const u64 target =
           prefix ? prefix_row(p, rows[row], work.split) : partial_row(p, work.slot + work.split, row);
       state_of(row, column).store(target, dim, column);
     });
-    if (prefix || !__syncthreads_or(ticket == work.splits - 1)) return;
+    if (prefix || !__syncthreads_or(last)) return;
   }
-  for_each_quad<kThreads, kDim>(work.rows, dim, [&](u32 row, u32 column) {
-    State state = State::empty();
-    if (split) {
-      absorb_stored<kMergeBatch, true>(state, partial_row(p, work.slot, row), stride, work.splits, dim,
-                                       column);
-    } else {
-      state = state_of(row, column);
-    }
-    finish_row(p, rows[row], column, state);
+  for_each_quad<kThreads, kDim>(count, [&](u32 row, u32 column) {
+    const u32 stride = p.division.slot_rows * state_row_bytes(p), within = min(column, dim - 4);
+    const State state = splits > 1
+                            ? gather_splits(partial_row(p, work.slot, row), stride, splits, dim, within)
+                            : state_of(row, within);
+    if (column < dim) finish_row(p, rows[row], column, state);
   });
-  if (!split) return;
-  __syncthreads();
-  const u64 states = partial_row(p, work.slot, 0);
-#pragma unroll 4
-  for (u32 offset = 16 * threadIdx.x; offset < work.splits * stride; offset += 16 * kThreads)
-    store_fresh_float4(states + offset, {});
 }

@@ -154,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Scheduler<THREADS, ROWS, kWarpSize>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
   store_new_tokens<THREADS>(p, p.cache.format, work);
+  clear_split_state<THREADS>(p, work);
   stage_queries(p, shared);
   __syncthreads();
 
@@ -178,9 +179,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (u32 i = 0; i < kChunk; ++i) shared.sums[row][threadIdx.x][i] = sums[row][i];
   }
   __syncthreads();
-  const u32 ticket = take_split_ticket(p, work);
+
   const float value_scale = head_scale(p.cache, p.cache.format, kValues, work.kv_head, p.faults);
-  finish_block<THREADS, kMostValueDim>(p, work, shared.rows, ticket, [&](u32 row, u32 column) {
+  finish_block<THREADS, kMostValueDim>(p, work, shared.rows, [&](u32 row, u32 column) {
     State state{{0, 0, 0, 0}, shared.peak[row], shared.weight[row]};
 #pragma unroll 1
     for (u32 i = 0; i < groups; ++i) {

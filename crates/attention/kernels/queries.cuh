@@ -25,8 +25,9 @@ DEVICE float alibi_slope(const AttentionParams& p, u32 head) {
   return exp2_fast(-4.0f * steps * reciprocal_fast(power)) * kLog2E;
 }
 
-// `row` counts from the block's first, and may be past its last.
-DEVICE QueryRow describe_row(const AttentionParams& p, const Work& work, u32 row, float key_scale) {
+// All but the slope and the keys' scale, which are in tensors that the previous kernel may be writing. `row`
+// counts from the block's first, and may be past its last.
+DEVICE QueryRow identify_row(const AttentionParams& p, const Work& work, u32 row) {
   if (row >= work.rows) return {0, 0, 0, -1, 0, 0, 0};
   const u32 query = divide(work.first_row + row, p.by_group);
   const u32 head = work.kv_head * p.group + (work.first_row + row - query * p.group);
@@ -35,36 +36,31 @@ DEVICE QueryRow describe_row(const AttentionParams& p, const Work& work, u32 row
     Request request;
     owner = find_query_token(p, query, request);
   }
-  return {owner.request,
-          owner.token,
-          head,
-          owner.position,
-          alibi_slope(p, head),
-          p.scoring.scale * kLog2E * key_scale,
-          0};
+  return {owner.request, owner.token, head, owner.position, 0, p.scoring.scale * kLog2E, 0};
 }
 
-// Eight columns of a query, on their way from memory. They are zeros for a row that sees no keys, and past
-// the head size.
-struct QueryColumns {
-  u64 source = 0;
-  Chunk columns = {};
+DEVICE void complete_row(const AttentionParams& p, QueryRow& row, float key_scale) {
+  row.slope = alibi_slope(p, row.head), row.factor *= key_scale;
+}
 
-  // `format` is q's, passed apart in case the caller knows it at compile time.
-  DEVICE QueryColumns(const AttentionParams& p, Format format, const QueryRow& row, u32 column) {
-    if (row.position < 0 || column >= p.cache.sides[kKeys].dim) return;
-    source = row_of(p.q, row.request, row.token, row.head);
-    columns = load_columns(format, source, column);
-  }
+DEVICE QueryRow describe_row(const AttentionParams& p, const Work& work, u32 index, float key_scale) {
+  QueryRow row = identify_row(p, work, index);
+  complete_row(p, row, key_scale);
+  return row;
+}
 
-  DEVICE void finish(const AttentionParams& p, Format format, const QueryRow& row, u32 column,
-                     Values& x) const {
-    rotate(format, source, column, columns, p.rotation, source ? row.position : -1, x);
-  }
-};
+// Where a query's row is, or 0 if the columns are to be zeros: it sees no keys, or they are past the head
+// size.
+DEVICE u64 query_source(const AttentionParams& p, const QueryRow& row, u32 column) {
+  return row.position < 0 || column >= p.cache.sides[kKeys].dim
+             ? 0
+             : row_of(p.q, row.request, row.token, row.head);
+}
 
 DEVICE void load_query(const AttentionParams& p, const QueryRow& row, u32 column, Values& x) {
-  QueryColumns(p, p.format, row, column).finish(p, p.format, row, column, x);
+  const u64 source = query_source(p, row, column);
+  rotate(p.format, source, column, source ? load_columns(p.format, source, column) : Chunk{}, p.rotation,
+         source ? row.position : -1, x);
 }
 
 // Whether scores of `count` keys from `key` on can skip `adjust_score`.

@@ -27,13 +27,13 @@ struct State {
     if (column == 0) store_fresh_float4(row + 4 * dim, {mark(peak), mark(weight), 0, 0});
   }
 
-  DEVICE bool has_arrived() const {
-    const auto set = [](float x) { return __float_as_uint(x) != 0; };
-    return set(sum.x) & set(sum.y) & set(sum.z) & set(sum.w) & set(peak) & set(weight);
-  }
-
   DEVICE void scale_sum(float factor) {
     sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  }
+
+  DEVICE void add_sum(float4 other, float share) {
+    sum = {sum.x + other.x * share, sum.y + other.y * share, sum.z + other.z * share,
+           sum.w + other.w * share};
   }
 
   template <u32 kCount>
@@ -47,8 +47,7 @@ struct State {
 #pragma unroll
     for (const State& other : others) {
       const float share = exp2_fast(other.peak - reference);
-      sum.x += other.sum.x * share, sum.y += other.sum.y * share;
-      sum.z += other.sum.z * share, sum.w += other.sum.w * share;
+      add_sum(other.sum, share);
       weight += other.weight * share;
     }
   }

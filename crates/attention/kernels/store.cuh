@@ -66,7 +66,7 @@ DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work
   const u32 first = first_new_key(p, work);
   if (first >= work.key_end) return;
 #pragma unroll 1
-  for (u32 job = warp_index(); job < 2 * (work.key_end - first); job += kThreads / kWarpSize) {
+  for (u32 job = uniform_warp_index(); job < 2 * (work.key_end - first); job += kThreads / kWarpSize) {
     const int position = first + job / 2;
     const QueryToken owner{work.request_index,
                            work.request.q_start + (position - work.request.position_of(0)), position};

@@ -5,6 +5,7 @@
 // barrier.
 // - Prompts and shared prefixes have many rows, so the whole block is one team and reads each tile once.
 #include "finish.cuh"
+#include "query_tile.cuh"
 #include "store.cuh"
 #include "tile_stream.cuh"
 #include "warp_softmax.cuh"
@@ -36,57 +37,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Eight columns of a query, from global to shared memory. Chunks count along the block's rows.
-struct QueryChunk {
-  static constexpr u32 kRowLanes = DIM / kChunk, kCount = ROWS * kRowLanes;
-  static_assert(kCount % kWarpSize == 0);
-
-  const u32 index, column;
-  QueryRow row;
-  const QueryColumns columns;
-
-  static DEVICE Format format(const AttentionParams& p) {
-    return Cached::kParts == 1 ? kFormat : p.format == Format::kF16 ? Format::kF16 : Format::kBf16;
-  }
-
-  DEVICE QueryChunk(const AttentionParams& p, const Work& work, u32 chunk)
-      : index(chunk / kRowLanes),
-        column(chunk % kRowLanes * kChunk),
-        row(describe_row(p, work, index, Cached::kKeyUnit)),
-        columns(p, format(p), row, column) {}
-
-  DEVICE void stage(const AttentionParams& p, Shared& shared) {
-    if (index >= ROWS) return;
-    Values x;
-    columns.finish(p, format(p), row, column, x);
-    if constexpr (Cached::kParts > 1) fit_f16(x);
-    if (row.position >= 0) row.factor *= head_scale(p.cache, kFormat, kKeys, shared.work.kv_head, p.faults);
-    // Elements kParts apart are neighbours once staged.
-#pragma unroll
-    for (u32 pair = 0; pair < kChunk / 2; ++pair) {
-      const u32 part = pair % Cached::kParts, i = pair / Cached::kParts * 2 * Cached::kParts + part;
-      const u32 staged = Cached::staged_column(column + i);
-      const float weight = Cached::query_weight(part);
-      u8* target = &shared.loop.queries[swizzled<2 * DIM>(index, staged / 8) + staged % 8 * 2];
-      *reinterpret_cast<u32*>(target) =
-          narrow_pair(Cached::kCompute, x[i] * weight, x[i + Cached::kParts] * weight);
-    }
-    if (column == 0) shared.rows[index] = row;
-  }
-
-  // A quantised cache is multiplied in f16, so a query of either type is scaled by a power of two to suit.
-  DEVICE void fit_f16(Values& x) {
-    float largest = 0x1p-100f;
-#pragma unroll
-    for (float value : x) largest = fmaxf(largest, fabsf(value));
-    const u32 exponent = min(__float_as_uint(lanes_max<kRowLanes>(largest)) >> 23, 253u);
-    row.factor *= __uint_as_float((exponent - 8) << 23);
-#pragma unroll
-    for (float& value : x) value *= __uint_as_float((262 - exponent) << 23), row.sum += value;
-    if constexpr (is_integer(kFormat)) row.sum = lanes_sum<kRowLanes>(row.sum) / Cached::kKeyUnit;
-  }
-};
-
 // Plans the block's work, stages its queries and starts its stream.
 //
 // A small call is a chain of trips to memory, so a guessed plan is acted on as soon as the previous kernel
@@ -95,36 +45,46 @@ struct QueryChunk {
 DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 team) {
   const Work& work = shared.work;
   Scheduler<THREADS, ROWS, TILE> scheduler{p, shared.schedule, shared.work};
+  QueryChunk<kFormat, DIM> chunk(p);
+  constexpr u32 kChunks = ROWS * DIM / kChunk;
+  const bool copies_queries = kTeam > 1 && can_copy_queries(p);
   bool guess = scheduler.may_guess(), stores;
   if (!guess) await_previous();
   Stream::FirstPages pages;
 #pragma unroll 1
   for (;; guess = false) {
     scheduler.plan(!guess);
-    stream.aim(work, work.key_begin + team * TILE);
-    pages = stream.fetch_first_pages();
+    pages = stream.aim(work, work.key_begin + team * TILE, !guess);
+    chunk.aim(work, threadIdx.x);
     stores = kTeam == 1 && first_new_key(p, work) < work.key_end;
+    if (guess) scheduler.prefetch(), await_previous();
+
     RequestBounds bounds_now{};
     Stream::FirstPages pages_now{};
-    if (guess) {
-      scheduler.prefetch();
-      await_previous();
-      bounds_now = scheduler.fetch(), pages_now = stream.fetch_first_pages();
+    const auto fetch_again = [&] {
+      if (guess) bounds_now = scheduler.fetch(), pages_now = stream.fetch_first_pages();
+    };
+    if constexpr (kTeam > 1) {
+      if (copies_queries) copy_queries<DIM, ROWS / kTeam>(p, work, shared.loop.queries, shared.rows);
     }
+    if (!copies_queries) chunk.load();
+    stores ? fetch_again() : stream.start(pages, !guess, fetch_again);
 #pragma unroll 1
-    for (u32 first = 0; first < QueryChunk::kCount; first += THREADS) {
-      QueryChunk chunk(p, work, first + threadIdx.x);
-      if (first == 0 && !stores) stream.start(pages, !guess);
-      chunk.stage(p, shared);
+    for (u32 next = 0; !copies_queries;) {
+      chunk.stage(work, shared.loop.queries, shared.rows, ROWS);
+      if ((next += THREADS) >= kChunks) break;
+      chunk.aim(work, next + threadIdx.x), chunk.load();
     }
     if (!__syncthreads_or(guess && (scheduler.is_stale(bounds_now) || stream.are_stale(pages, pages_now))))
       break;
     wait_for_copies<0>();
     __syncthreads();
   }
-  if (!stores) return;
-  store_new_tokens<THREADS>(p, kFormat, work);
-  stream.start(pages, true);
+  if (stores) {
+    store_new_tokens<THREADS>(p, kFormat, work);
+    stream.start(pages, true, [] {});
+  }
+  clear_split_state<THREADS>(p, work);
 }
 
 DEVICE void multiply_keys(Softmax (&bands)[kBands], u32 queries, u32 keys) {
@@ -197,13 +157,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Softmax bands[kBands];
   if constexpr (kTeam == 1) bands[0].has_second_half = work.rows > 8;
   const bool has_rows = kTeam == 1 || first_row < work.rows;
-  const u32 queries = shared_address(shared.loop.queries) + first_row * 2 * DIM, key_end = work.key_end;
+  const u32 queries = shared_address(shared.loop.queries) + first_row * 2 * DIM,
+            first_key = work.key_begin + team * TILE, key_end = work.key_end;
 #pragma unroll 1
-  for (u32 key = work.key_begin + team * TILE, stage = 0; key < key_end;
-       key += Stream::kStep, stage = (stage + 1) % STAGES) {
+  for (u32 key = first_key, stage = 0; key < key_end; key += Stream::kStep, stage = (stage + 1) % STAGES) {
     // The next kernel's prefetches should reach memory as this one's reads end, not compete with them.
     if (key + p.division.handover_keys >= key_end) let_next_start();
-    stream.await_keys(stage);
+    stream.await_keys(stage, key == first_key);
     if (has_rows) {
       multiply_keys(bands, queries, shared_address(ring.rows[stage][kKeys]));
 #pragma unroll
@@ -221,13 +181,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   let_next_start();
   __syncthreads();
-  const u32 ticket = take_split_ticket(p, work);
+
 #pragma unroll
   for (u32 band = 0; band < kBands; ++band) {
     bands[band].unload(&shared.states[team][first_row + 16 * band], work.rows - (first_row + 16 * band));
   }
   __syncthreads();
-  finish_block<THREADS, DIM>(p, work, shared.rows, ticket, [&](u32 row, u32 column) {
+  finish_block<THREADS, DIM>(p, work, shared.rows, [&](u32 row, u32 column) {
     State parts[kTeams], state = State::empty();
 #pragma unroll
     for (u32 i = 0; i < kTeams; ++i) {

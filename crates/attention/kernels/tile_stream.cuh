@@ -48,9 +48,14 @@ class TileStream {
   DEVICE TileStream(const AttentionParams& p, decltype(ring) ring, u32 member)
       : p(p), ring(ring), member(member) {}
 
-  DEVICE void aim(const Work& work, u32 first_key) {
+  // Looks up the first tiles' pages. It writes nothing, and reads nothing but the page table.
+  DEVICE FirstPages aim(const Work& work, u32 first_key, bool report) {
     request = work.request_index, head = work.kv_head;
     token = work.request.start + first_key, end = work.request.start + work.key_end;
+    const FirstPages pages = fetch_first_pages();
+    locate(pages.of_stage[0], report);
+    compute_now(rows[kKeys].data), compute_now(rows[kValues].data);
+    return pages;
   }
 
   DEVICE FirstPages fetch_first_pages() const {
@@ -73,24 +78,29 @@ class TileStream {
     return stale;
   }
 
-  // Fills the ring, but for the last stage's values.
-  DEVICE void start(const FirstPages& pages, bool report) {
+  // Fills the ring. `meanwhile` runs once the first keys have been asked for.
+  template <typename Meanwhile>
+  DEVICE void start(const FirstPages& pages, bool report, Meanwhile meanwhile) {
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
       own_page(stage) = pages.of_stage[stage];
-      copy_keys(stage, pages.of_stage[stage], report);
-      if (stage + 1 < kStages) copy_values(stage);
+      if (stage > 0) locate(pages.of_stage[stage], report);
+      copy_keys(stage);
+      if (stage == 0) meanwhile();
+      copy_values(stage);
     }
   }
 
-  // Waits for a stage's keys, and refills the values that were used last.
-  DEVICE void await_keys(u32 stage) {
-    await([&] { copy_values((stage + kStages - 1) % kStages); });
+  // Waits for a stage's keys, and refills the values that were used last, if any were.
+  DEVICE void await_keys(u32 stage, bool first) {
+    await([&] {
+      if (!first) copy_values((stage + kStages - 1) % kStages);
+    });
   }
 
   // Waits for a stage's values, and refills its keys.
   DEVICE void await_values(u32 stage) {
-    await([&] { copy_keys(stage, own_page(stage), true); });
+    await([&] { locate(own_page(stage), true), copy_keys(stage); });
   }
 
  private:
@@ -98,10 +108,14 @@ class TileStream {
   DEVICE u32 own_token(u32 tiles_ahead) const { return token + tiles_ahead * kStep + own_row(); }
   DEVICE PageEntry& own_page(u32 stage) const { return ring.pages[stage][member][lane_index()]; }
 
-  DEVICE void copy_keys(u32 stage, PageEntry page, bool report) {
+  DEVICE void locate(PageEntry page, bool report) {
+    if (token >= end) return;
+    locate_token(p, page, own_token(0), head, own_token(0) < end, __cvta_generic_to_global(zero_row), rows,
+                 report);
+  }
+
+  DEVICE void copy_keys(u32 stage) {
     if (token < end) {
-      locate_token(p, page, own_token(0), head, own_token(0) < end, __cvta_generic_to_global(zero_row), rows,
-                   report);
       copy_rows(stage, kKeys);
       if (own_token(kStages) < end) copy_page_async(p, request, own_token(kStages), own_page(stage));
     }

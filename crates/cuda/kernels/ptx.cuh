@@ -154,15 +154,34 @@ DEVICE void prefetch_line(u64 address) { asm volatile("prefetch.global.L2 [%0];"
 
 // Ordering between blocks and between kernels.
 
-// Gives 0 to `parties` - 1 in turn, after which the counter is 0 again. It orders no other memory.
+// Makes this thread's earlier writes, and those it has synchronised with, precede its later ones for the
+// whole GPU.
+DEVICE void release_writes() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
+}
+
+// Gives 0 to `parties` - 1 in turn, after which the counter is 0 again. It acquires what earlier takers
+// released.
 DEVICE u32 take_ticket(u64 counter, u32 parties) {
+#if __CUDA_ARCH__ >= 700
   u32 ticket;
-  asm volatile("atom.global.inc.u32 %0, [%1], %2;"
+  asm volatile("atom.acquire.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(ticket)
                : "l"(counter), "r"(parties - 1)
                : "memory");
+#else
+  const u32 ticket = atomicInc(&global<u32>(counter), parties - 1);
+  __threadfence();
+#endif
   return ticket;
 }
+
+// Keeps the compiler from putting off the computation of `x` until its use.
+DEVICE void compute_now(u64& x) { asm volatile("" : "+l"(x)); }
 
 // Whether a kernel can start before the one ahead of it in the stream has ended.
 constexpr bool kStartsEarly = __CUDA_ARCH__ >= 900;
@@ -188,17 +207,12 @@ DEVICE void take_turn() { await_previous(), let_next_start(); }
 // Asynchronous copies to shared memory. One that is not `wanted` reads nothing and writes zeros.
 
 DEVICE void copy_16_async(u32 target, u64 source, bool wanted) {
-#if !NO_EVICT
+  // A cache is read once, so it should not push queries, tables or prefetches out of L2.
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
                "r"(wanted ? 16 : 0), "l"(policy)
                : "memory");
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(wanted ? 16 : 0)
-               : "memory");
-#endif
 }
 
 // For 4 or 8 bytes.

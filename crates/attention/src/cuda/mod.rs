@@ -38,9 +38,6 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
 
     let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
     let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
-    let counter_bytes = (4 * plan.slots).next_multiple_of(256);
-    let prefix_bytes = problem.prefix_state_bytes(plan.division.prefix_parts);
-    // States that a second launch merges need no zeroed memory.
     let merger = mla::merger_of(kernel)
         .filter(|_| plan.slots > 0)
         .map(|name| required_kernel(stream, name))
@@ -52,9 +49,8 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             unsafe { launch_by_rows(stream, "append_queries", rows, &params) }?;
             params.problem.new_kv = [Plane::default(); 2];
         }
-        (params.counters, params.prefix_states) = (scratch.zeroed, scratch.data);
-        params.partials =
-            if merger.is_some() { scratch.data + prefix_bytes } else { scratch.zeroed + counter_bytes };
+        (params.counters, params.partials) = (scratch.zeroed, scratch.data);
+        params.prefix_states = scratch.data + plan.partial_bytes;
         let batch = problem.requests.batch;
         let suffixes = (0..batch).step_by(plan.division.requests as usize).map(|first| {
             let mut share = plan;
@@ -71,11 +67,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             unsafe { launch(stream, merger, plan.blocks * define(merger, "SLICES"), &params) }
         })
     };
-    let bytes = match merger {
-        Some(_) => (0, prefix_bytes + plan.partial_bytes),
-        None => (counter_bytes + plan.partial_bytes, prefix_bytes),
-    };
-    match bytes {
+    match (4 * plan.slots, plan.partial_bytes + problem.prefix_state_bytes(plan.division.prefix_parts)) {
         (0, 0) => run(Scratch { zeroed: 0, data: 0 }),
         (zeroed_bytes, bytes) => stream.with_scratch(zeroed_bytes as usize, bytes as usize, run),
     }

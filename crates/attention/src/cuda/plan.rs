@@ -195,14 +195,18 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         requests: problem.requests.batch.min(machine.threads),
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
-        least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 },
+        least_split_keys: if invariant {
+            256
+        } else {
+            tune("LEAST", if machine.latent { 64. } else { 128. }) as u32
+        },
         merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) }
             * problem.key_bytes() as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
         early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
         early_keys: (tune("EARLY_KB", 128.) as u32 * 1024) / problem.key_bytes(),
-        handover_keys: (tune("HAND_KB", 128.) as u32 * 1024) / problem.key_bytes(),
+        handover_keys: (tune("HAND_KB", 64.) as u32 * 1024) / problem.key_bytes(),
         ..Division::default()
     };
     if pass == Pass::Prefix {
@@ -232,13 +236,28 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
     let parts = ((machine.multiprocessors as f32 * tune("PREFIX", 1.)) as u32 / units)
         .min(useful)
         .clamp(1, affordable);
-    let division = Division { requests: 1, forced_splits: parts, prefix_parts: parts, ..division };
+    // Its rows are found from the lengths, which must be settled first.
+    let division =
+        Division { requests: 1, forced_splits: parts, prefix_parts: parts, early_blocks: 0, ..division };
     Plan { division, blocks: units * parts, slots: 0, partial_bytes: 0 }
+}
+
+/// Units of equal length get `1 + spare / units` splits each.
+fn spare_blocks(units: u64, multiprocessors: u64) -> u64 {
+    if 2 * units <= multiprocessors {
+        return multiprocessors - units;
+    }
+    // The fewest splits that keep the multiprocessors evenly loaded, as kernels bound by arithmetic need.
+    let is_even =
+        |splits: &u64| 100 * units * splits >= 85 * (units * splits).next_multiple_of(multiprocessors);
+    let splits = (1..4).find(is_even).unwrap_or(4);
+    // Blocks short of one more split go unused then, but let a ragged batch divide its longest units.
+    units * (splits - 1) + (units - 1).min(2 * multiprocessors)
 }
 
 fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> Plan {
     let units = problem.most_units(division.pass, division.requests, machine.rows);
-    let multiprocessors = u64::from(machine.multiprocessors);
+
     let (spare, most_splits) = if division.forced_splits > 0 {
         (units * u64::from(division.forced_splits - 1), division.forced_splits)
     } else {
@@ -247,15 +266,12 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
             (problem.requests.capacity - prefix).min(problem.scoring.window + problem.requests.q_tokens - 1);
         let most_splits =
             if keys <= 2 * division.least_split_keys { 1 } else { keys / division.least_split_keys + 1 };
-        // A few units fill each multiprocessor once. Many need enough spare blocks that no one unit holds up the end.
         let (each, shares) = if division.batch_invariant != 0 {
             (INVARIANT_SPARE_BLOCKS.into(), division.requests)
         } else if machine.latent {
-            (mla::spare_blocks(units, multiprocessors), 1)
-        } else if (units as f32) <= multiprocessors as f32 * tune("FEW", 0.5) {
-            ((multiprocessors as f32 * tune("FILL", 1.)) as u64 - units, 1)
+            (mla::spare_blocks(units, machine.multiprocessors.into()), 1)
         } else {
-            ((multiprocessors as f32 * tune("SPARE", 1.)) as u64, 1)
+            (spare_blocks(units, machine.multiprocessors.into()), 1)
         };
         division.spare_blocks = each as u32;
         (each * u64::from(shares), most_splits)
