@@ -71,7 +71,7 @@ builtins.mapAttrs (_: source) {
     workspace
     data
     ../crates
-    ../docs/cells.md
+    ../docs
     ../rustfmt.toml
     ../LICENSE-APACHE
     ../LICENSE-MIT
