@@ -80,6 +80,20 @@ impl Level {
         }
     }
 
+    /// Lets the compiler use this level's instructions for scalar code, which must be `#[inline(always)]`.
+    pub fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Scalar<F>(F);
+        impl<T, F: FnOnce() -> T> Kernel for Scalar<F> {
+            type Output = T;
+
+            #[inline(always)]
+            fn run<S: Lanes>(self, _: S) -> T {
+                self.0()
+            }
+        }
+        self.dispatch(Scalar(work))
+    }
+
     /// Runs `kernel` with this level's instructions.
     pub fn dispatch<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {

@@ -2,34 +2,53 @@
 
 use warpcell_core::F8E4M3;
 
+use crate::Level;
+
 /// The least scale, as a share of the row's largest magnitude. It keeps the zero point exact in f32.
 const LEAST_RELATIVE_SCALE: f32 = 1.0 / (1u64 << 16) as f32;
 /// The scale of a row of zeros.
 const LEAST_SCALE: f32 = 1.0 / (1u64 << 60) as f32;
+/// Adding this to a small whole number leaves it in the low bits, in two's complement.
+const TO_LOW_BITS: f32 = (3 << 22) as f32;
 
 /// Stores `row / scale` as e4m3, saturating.
 pub fn fp8(row: &[f32], scale: f32, codes: &mut [u8]) {
-    for (code, value) in codes.iter_mut().zip(row) {
-        *code = F8E4M3::from_f32(value / scale).0;
-    }
+    Level::current().vectorize(
+        #[inline(always)]
+        || {
+            for (code, value) in codes.iter_mut().zip(row) {
+                *code = F8E4M3::from_f32(value / scale).0;
+            }
+        },
+    );
 }
 
 /// Stores signed bytes, and gives `[zero, scale]`, where `value = (code - zero) * scale`.
 pub fn int8(row: &[f32], codes: &mut [u8]) -> [f32; 2] {
-    let grid = Grid::covering(row, -128.0, 127.0);
-    for (code, &value) in codes.iter_mut().zip(row) {
-        *code = grid.code(value);
-    }
-    [grid.zero, grid.scale]
+    Level::current().vectorize(
+        #[inline(always)]
+        || {
+            let grid = Grid::covering(row, -128.0, 127.0);
+            for (code, &value) in codes.iter_mut().zip(row) {
+                *code = grid.code(value);
+            }
+            [grid.zero, grid.scale]
+        },
+    )
 }
 
 /// As [`int8`], with two unsigned 4-bit codes a byte, the even element in the low half.
 pub fn int4(row: &[f32], codes: &mut [u8]) -> [f32; 2] {
-    let grid = Grid::covering(row, 0.0, 15.0);
-    for (code, &[even, odd]) in codes.iter_mut().zip(row.as_chunks().0) {
-        *code = grid.code(even) | grid.code(odd) << 4;
-    }
-    [grid.zero, grid.scale]
+    Level::current().vectorize(
+        #[inline(always)]
+        || {
+            let grid = Grid::covering(row, 0.0, 15.0);
+            for (code, &[even, odd]) in codes.iter_mut().zip(row.as_chunks().0) {
+                *code = grid.code(even) | grid.code(odd) << 4;
+            }
+            [grid.zero, grid.scale]
+        },
+    )
 }
 
 struct Grid {
@@ -40,17 +59,21 @@ struct Grid {
 }
 
 impl Grid {
+    #[inline(always)]
     fn covering(row: &[f32], lowest: f32, highest: f32) -> Self {
-        let min = row.iter().copied().fold(f32::INFINITY, f32::min);
-        let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let (mut min, mut max) = (f32::INFINITY, f32::NEG_INFINITY);
+        for &value in row {
+            (min, max) = (min.min(value), max.max(value));
+        }
         let least = (min.abs().max(max.abs()) * LEAST_RELATIVE_SCALE).max(LEAST_SCALE);
         let scale = ((max - min) / (highest - lowest)).max(least);
         Self { zero: lowest - (min / scale).round_ties_even(), scale, lowest, highest }
     }
 
+    #[inline(always)]
     fn code(&self, value: f32) -> u8 {
         let code = (value / self.scale).round_ties_even() + self.zero;
-        code.max(self.lowest).min(self.highest) as i32 as u8
+        (code.max(self.lowest).min(self.highest) + TO_LOW_BITS).to_bits() as u8
     }
 }
 
