@@ -19,9 +19,9 @@ DEVICE void store(const Params& p, u32 token, u32 side, u32 head) {
   const PageEntry page = has_page_pointers(cache) ? fetch_pointers(cache, number / cache.pages_per_request,
                                                                    number % cache.pages_per_request)
                                                   : PageEntry{number, 0};
-  if (!is_good_page(cache, page)) return raise_fault(p.faults, Fault::kPage);
+
   const NewRow row{p.format, row_of(p.new_kv[side], 0, token, head), side, head, -1};
-  store_row(cache, cache.format, locate_row(cache, side, page, place, head), row, Rotation{}, p.faults);
+  store_row(cache, cache.format, page, place, row, Rotation{}, p.faults);
 }
 #else
 using Params = AttentionParams;

@@ -12,8 +12,10 @@ struct NewRow {
 };
 
 // `stored` is the cache's format, passed apart so that a kernel built for one format has code for that alone.
-DEVICE void store_row(const Cache& cache, Format stored, CacheRow target, const NewRow& row,
+// `page` is first used after the row has been loaded, so that the two trips to memory overlap.
+DEVICE void store_row(const Cache& cache, Format stored, PageEntry page, u32 place, const NewRow& row,
                       const Rotation& rotation, u64 faults) {
+  const auto target = [&] { return locate_row(cache, row.side, page, place, row.head); };
   const u32 dim = cache.sides[row.side].dim;
   Affine affine{0, head_scale(cache, stored, row.side, row.head, faults)};
   if (!is_good_scale(affine.scale)) return;
@@ -29,15 +31,18 @@ DEVICE void store_row(const Cache& cache, Format stored, CacheRow target, const 
       if (measuring) {
 #pragma unroll
         for (u32 i = 0; i < kChunk; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
+      } else if (!is_good_page(cache, page)) {
+        raise_fault(faults, Fault::kPage);
       } else {
-        store_chunk(target.data + column / kChunk * bits_of(stored), bits_of(stored),
+        store_chunk(target().data + column / kChunk * bits_of(stored), bits_of(stored),
                     encode(stored, x, affine));
       }
     }
     if (!measuring) return;
     affine = fit_range(stored, -lanes_max(-least), lanes_max(most));
-    if (lane_index() < 2)
-      global<float>(target.affine + 4 * lane_index()) = lane_index() ? affine.scale : affine.zero;
+    if (lane_index() < 2 && is_good_page(cache, page)) {
+      global<float>(target().affine + 4 * lane_index()) = lane_index() ? affine.scale : affine.zero;
+    }
   }
 }
 
@@ -46,11 +51,10 @@ DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request
                           u32 side, u32 head) {
   const u32 token = request.start + owner.position;
   const PageEntry page = fetch_page(p, owner.request, token);
-  if (!is_good_page(p.cache, page)) return raise_fault(p.faults, Fault::kPage);
+
   const NewRow row{p.format, row_of(p.new_kv[side], owner.request, owner.token, head), side, head,
                    side == kKeys ? owner.position : -1};
-  store_row(p.cache, stored, locate_row(p.cache, side, page, place_in_page(p, token), head), row, p.rotation,
-            p.faults);
+  store_row(p.cache, stored, page, place_in_page(p, token), row, p.rotation, p.faults);
 }
 
 // The first of a block's keys that is new, or no less than their end.

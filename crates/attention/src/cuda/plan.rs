@@ -84,6 +84,13 @@ pub(super) struct Machine {
     pub latent: bool,
 }
 
+impl Machine {
+    /// The blocks that give each multiprocessor eight warps, which it needs to keep up with memory.
+    fn filling_blocks(self) -> u32 {
+        self.multiprocessors * if self.latent { 1 } else { (256 / self.threads).max(1) }
+    }
+}
+
 impl Attention {
     /// Query heads for each KV head.
     pub(super) fn group(&self) -> u32 {
@@ -205,7 +212,8 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
         early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
-        early_keys: (tune("EARLY_KB", 128.) as u32 * 1024) / problem.key_bytes(),
+        early_keys: (tune("EARLY_KB", if machine.latent { 128. } else { 48. }) as u32 * 1024)
+            / problem.key_bytes(),
         handover_keys: (tune("HAND_KB", 64.) as u32 * 1024) / problem.key_bytes(),
         ..Division::default()
     };
@@ -233,9 +241,7 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
     let units = problem.most_units(Pass::Prefix, 1, machine.rows) as u32;
     let affordable = (MOST_SCRATCH_BYTES / problem.prefix_state_bytes(1)) as u32;
     let useful = problem.requests.shared_prefix / (4 * division.least_split_keys);
-    let parts = ((machine.multiprocessors as f32 * tune("PREFIX", 1.)) as u32 / units)
-        .min(useful)
-        .clamp(1, affordable);
+    let parts = (machine.filling_blocks() / units).min(useful).clamp(1, affordable);
     // Its rows are found from the lengths, which must be settled first.
     let division =
         Division { requests: 1, forced_splits: parts, prefix_parts: parts, early_blocks: 0, ..division };
@@ -243,16 +249,15 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
 }
 
 /// Units of equal length get `1 + spare / units` splits each.
-fn spare_blocks(units: u64, multiprocessors: u64) -> u64 {
-    if 2 * units <= multiprocessors {
-        return multiprocessors - units;
+fn spare_blocks(units: u64, filling: u64) -> u64 {
+    if 2 * units <= filling {
+        return filling - units;
     }
     // The fewest splits that keep the multiprocessors evenly loaded, as kernels bound by arithmetic need.
-    let is_even =
-        |splits: &u64| 100 * units * splits >= 85 * (units * splits).next_multiple_of(multiprocessors);
+    let is_even = |splits: &u64| 100 * units * splits >= 85 * (units * splits).next_multiple_of(filling);
     let splits = (1..4).find(is_even).unwrap_or(4);
     // Blocks short of one more split go unused then, but let a ragged batch divide its longest units.
-    units * (splits - 1) + (units - 1).min(2 * multiprocessors)
+    units * (splits - 1) + (units - 1).min(2 * filling)
 }
 
 fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> Plan {
@@ -271,7 +276,7 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
         } else if machine.latent {
             (mla::spare_blocks(units, machine.multiprocessors.into()), 1)
         } else {
-            (spare_blocks(units, machine.multiprocessors.into()), 1)
+            (spare_blocks(units, machine.filling_blocks().into()), 1)
         };
         division.spare_blocks = each as u32;
         (each * u64::from(shares), most_splits)
