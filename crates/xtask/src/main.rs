@@ -171,6 +171,8 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread exists yet. With the default action, `cargo xtask cells | head` ends quietly.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
@@ -42,7 +42,9 @@ pub fn find(parts: &[PathBuf], path: &str) -> Result<PathBuf> {
         .with_context(|| format!("nothing made {path}"))
 }
 
-/// The right to replace the tree at one path, with a scratch folder beside it that goes when this does.
+/// The right to replace the tree at one path, with a scratch folder beside it.
+///
+/// After a failure that folder stays until the next claim, so that a failed case can be run again in it.
 pub struct Destination {
     out: PathBuf,
     pub scratch: PathBuf,
@@ -51,9 +53,15 @@ pub struct Destination {
 
 impl Destination {
     pub fn claim(cache: &Cache, out: &Path) -> Result<Self> {
-        let out = path::absolute(out)?;
-        fs::create_dir_all(&out).with_context(|| format!("cannot make the folder {}", out.display()))?;
-        let out = out.canonicalize()?;
+        let resolve = || match (out.parent(), out.file_name()) {
+            (Some(parent), Some(name)) if !out.exists() => {
+                let parent = Path::new(".").join(parent);
+                fs::create_dir_all(&parent)?;
+                Ok(parent.canonicalize()?.join(name))
+            }
+            _ => out.canonicalize(),
+        };
+        let out = resolve().with_context(|| format!("cannot make the folder {}", out.display()))?;
         let _lock = cache.lock(&format!("tree-{}", files::sha256(out.as_os_str().as_encoded_bytes())))?;
         check_replaceable(&out)?;
         let scratch = out.with_file_name(format!(".{}.warpcell-partial", files::name(&out)));
@@ -62,25 +70,23 @@ impl Destination {
     }
 
     /// Moves a finished tree into place by renames, so that the path never holds part of one.
-    pub fn replace_with(&self, tree: &Path) -> Result<()> {
+    pub fn replace_with(self, tree: &Path) -> Result<()> {
         check_replaceable(&self.out)?;
-        fs::rename(&self.out, self.scratch.join("replaced"))
-            .and_then(|()| fs::rename(tree, &self.out))
-            .with_context(|| format!("cannot replace {}", self.out.display()))
-    }
-}
-
-impl Drop for Destination {
-    fn drop(&mut self) {
-        // What cannot be removed now is removed by the next claim.
-        _ = fs::remove_dir_all(&self.scratch);
+        let cannot_replace = || format!("cannot replace {}", self.out.display());
+        if self.out.exists() {
+            fs::rename(&self.out, self.scratch.join("replaced")).with_context(cannot_replace)?;
+        }
+        fs::rename(tree, &self.out).with_context(cannot_replace)?;
+        files::remove_folder(&self.scratch)
     }
 }
 
 /// Only files that an earlier build wrote may be deleted.
 fn check_replaceable(out: &Path) -> Result<()> {
     let manifest = out.join(MANIFEST);
-    let foreign = if manifest.exists() {
+    let foreign = if !out.exists() {
+        None
+    } else if manifest.exists() {
         let listed = manifest::listed_files(&manifest)?;
         files::walk(out, "")?
             .into_iter()

@@ -91,7 +91,7 @@ fn auto_follows_the_driver() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("file"), "").unwrap();
     // A destination that cannot be made stops the build once the cell is chosen.
-    let mut build = xtask(&["build", "auto", "--out", folder.path().join("file").to_str().unwrap()]);
+    let mut build = xtask(&["build", "auto", "--out", folder.path().join("file/cell").to_str().unwrap()]);
     build.env("WARPCELL_DRIVER", format!("{cell}/share/warpcell/check/libwarpcell_sim.so"));
     assert_refused(&mut build, &["Chose cuda", "-sm90: the GPU is SM 90", "cannot make the folder"]);
     assert_refused(
