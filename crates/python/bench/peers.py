@@ -97,6 +97,7 @@ def _machine(device: str) -> Record:
 
 def _work(args: argparse.Namespace, cases: list[Case], field: dict[str, Contender]) -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
+    warpcell.set_num_threads(torch.get_num_threads())
     results = Results(args.results)
     results.data = _machine(args.device) | results.data
     for case in cases:

@@ -81,6 +81,21 @@ pub(crate) fn set_default_packs(folder: PathBuf) {
     DEFAULT_PACKS.get_or_init(|| folder);
 }
 
+/// Return how many threads a call on the CPU uses.
+#[pyfunction]
+pub(crate) fn get_num_threads() -> usize {
+    warpcell::cpu::threads()
+}
+
+/// Set how many threads later calls on the CPU use, in the whole process. PyTorch's own count is separate.
+///
+/// Args:
+///     threads: At least 1. At first it is the number of cores that the process may use.
+#[pyfunction]
+pub(crate) fn set_num_threads(threads: &Bound<'_, PyAny>) -> PyResult<()> {
+    warpcell::cpu::set_threads(count("threads", Some(threads))?.unwrap_or(0)).map_err(exception)
+}
+
 /// XOR the bytes, on the CPU's threads. The benchmark times this for the read limit.
 #[pyfunction]
 pub(crate) fn read_bytes(py: Python<'_>, data: &[u8]) -> u8 {

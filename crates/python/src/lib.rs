@@ -15,7 +15,7 @@ mod _native {
     #[pymodule_export]
     use crate::attention::{append_kv, decode_attention, merge_states};
     #[pymodule_export]
-    use crate::device::{check_faults, read_bytes, set_default_packs};
+    use crate::device::{check_faults, get_num_threads, read_bytes, set_default_packs, set_num_threads};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

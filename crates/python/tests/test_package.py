@@ -93,6 +93,19 @@ def test_threads_get_their_own_results(backend, rng):
         np.testing.assert_array_equal(backend.get(out), expected)
 
 
+def test_the_thread_count_can_be_set(rng):
+    batch, before = Batch(NumPy(), rng, [2000, 50]), warpcell.get_num_threads()
+    try:
+        for threads in 1, 3:
+            warpcell.set_num_threads(threads)
+            assert warpcell.get_num_threads() == threads
+            batch.check(batch.arguments())
+        with pytest.raises(ValueError, match="threads: "):
+            warpcell.set_num_threads(0)
+    finally:
+        warpcell.set_num_threads(before)
+
+
 def test_calls_keep_no_references(backend, rng):
     arguments = Batch(backend, rng, [5]).arguments()
     before = [sys.getrefcount(array) for array in arguments.values()]

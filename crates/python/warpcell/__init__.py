@@ -7,9 +7,23 @@ the package, or from the cell that the variable WARPCELL_CELL names.
 import os.path
 
 from warpcell import _native
-from warpcell._native import append_kv, check_faults, decode_attention, merge_states
+from warpcell._native import (
+    append_kv,
+    check_faults,
+    decode_attention,
+    get_num_threads,
+    merge_states,
+    set_num_threads,
+)
 
-__all__ = ["append_kv", "check_faults", "decode_attention", "merge_states"]
+__all__ = [
+    "append_kv",
+    "check_faults",
+    "decode_attention",
+    "get_num_threads",
+    "merge_states",
+    "set_num_threads",
+]
 __version__: str = _native.VERSION
 
 _native.set_default_packs(os.path.abspath(os.path.join(os.path.dirname(__file__), "packs")))
