@@ -2,13 +2,13 @@
 // key, and whose first 512 are its value, so one tile in shared memory serves both products.
 #pragma once
 
-#include "finish.cuh"
+#include "mla_finish.cuh"
 #include "store.cuh"
 #include "warp_softmax.cuh"
 
 constexpr Format kFormat = static_cast<Format>(CACHE);
 constexpr bool kBf16 = kFormat == Format::kBf16;
-constexpr u32 kKeyDim = 576, kValueDim = 512;
+constexpr u32 kKeyDim = 576;
 // A product's step takes 16 columns.
 constexpr u32 kKeySteps = kKeyDim / 16;
 constexpr u32 kLineBytes = 128, kLinePieces = kLineBytes / 16, kPanels = 2 * kKeyDim / kLineBytes;
@@ -27,8 +27,6 @@ struct Panels {
 
 using Tile = Panels<TILE>;
 using Queries = Panels<ROWS>;
-// As `WarpSoftmax::unload` writes them. The padding spreads a fragment's rows over the banks.
-using StateRow = float[kValueDim + 8];
 
 // Copies tiles from the cache, with eight of the block's first threads to a token. Tokens past the end are
 // zeros, so that no garbage meets a zero weight. Each tile is one group of copies, which also brings the
@@ -126,59 +124,43 @@ DEVICE void load_query_fragment(u32 (&fragment)[4], const Queries& queries, u32 
                               Queries::offset(first_row + lane_index() % 16, 2 * step + lane_index() / 16));
 }
 
-// Writes a warp's sums for the columns from `first_column` on, in the first `count` of its 16 rows.
-template <u32 kTiles>
-DEVICE void unload_sums(const float (&sums)[kTiles][4], StateRow* states, int count, u32 first_column) {
-#pragma unroll
-  for (u32 half = 0; half < 2; ++half) {
-    const int row = lane_index() / 4 + 8 * half;
-    if (row >= count) continue;
-    float2* pairs = reinterpret_cast<float2*>(states[row] + first_column) + lane_index() % 4;
-#pragma unroll
-    for (u32 tile = 0; tile < kTiles; ++tile)
-      pairs[4 * tile] = {sums[tile][2 * half], sums[tile][2 * half + 1]};
-  }
-}
-
-// Writes the peaks and weights of a warp's 16 rows.
+// Weighs a tile of plain scores against the peaks so far, which nearly always serve. If a weight is too
+// large, as all are before there is a peak, it changes nothing but `weights` and returns false.
 template <typename Softmax>
-DEVICE void unload_weights(const Softmax& softmax, StateRow* states) {
+DEVICE bool weigh_at_same_peaks(const AttentionParams& p, Softmax& softmax) {
+  // Times the boost, this still fits an f16.
+  constexpr float kMost = 32;
+  const float factor = p.scoring.scale * kLog2E;
+  float sums[2] = {-0.0f, -0.0f};
 #pragma unroll
-  for (u32 half = 0; half < 2; ++half) {
-    const float2 tail{softmax.peak[half], lanes_sum<4>(softmax.weight[half])};
-    if (lane_index() % 4 == 0)
-      *reinterpret_cast<float2*>(states[Softmax::row_of_half(half)] + kValueDim) = tail;
-  }
-}
-
-// Gives each row a warp. A split unit's states are too large for one block to merge, so they are left in
-// scratch memory for the kernel in mla_merge.cu.
-template <typename Softmax>
-DEVICE void finish_rows(const AttentionParams& p, const Work& work, const QueryRow* rows,
-                        const StateRow* states) {
-  constexpr u32 kAtOnce = 4 * kWarpSize;
-  const bool prefix = p.division.pass == Pass::kPrefix;
-#pragma unroll 1
-  for (u32 index = warp_index(); index < work.rows; index += THREADS / kWarpSize) {
-    const QueryRow row = rows[index];
-    const float* stored = states[index];
-    const auto state_at = [&](u32 column) {
-      State state{*reinterpret_cast<const float4*>(stored + column), stored[kValueDim],
-                  stored[kValueDim + 1]};
-      state.scale_sum(1 / Softmax::kBoost);
-      return state;
-    };
-    const u32 own = 4 * lane_index();
-    if (!prefix && work.splits == 1) {
+  for (u32 group = 0; group < TILE / 8; ++group) {
 #pragma unroll
-      for (u32 first = 0; first < kValueDim; first += kAtOnce)
-        finish_row(p, row, first + own, state_at(first + own));
-    } else if (!prefix || row.position >= 0) {
-      const u64 target =
-          prefix ? prefix_row(p, row, work.split) : partial_row(p, work.slot + work.split, index);
-#pragma unroll
-      for (u32 first = 0; first < kValueDim; first += kAtOnce)
-        state_at(first + own).store(target, kValueDim, first + own);
+    for (u32 half = 0; half < 2; ++half) {
+      // The product is rounded as it was for the peak, so that equal scores get equal weights.
+      const auto weight = [&](u32 i) {
+        return exp2_fast(__fmul_rn(softmax.scores[group][2 * half + i], factor) - softmax.peak[half]);
+      };
+      const float low = weight(0), high = weight(1);
+      sums[half] += low + high;
+      softmax.weights[group / 2][group % 2 * 2 + half] =
+          narrow_pair(kFormat, low * Softmax::kBoost, high * Softmax::kBoost);
     }
   }
+  if (!__all_sync(kAllLanes, sums[0] <= kMost && sums[1] <= kMost)) return false;
+  softmax.weight[0] += sums[0], softmax.weight[1] += sums[1];
+  return true;
+}
+
+// Turns the products with the keys from `key` on into weights. Gives the factors by which the two halves'
+// sums shrink.
+template <typename Softmax>
+DEVICE float2 weigh_tile(const AttentionParams& p, const Work& work, const QueryRow* rows, u32 key,
+                         Softmax& softmax) {
+  if (__builtin_expect(scores_are_plain(p, work, key, TILE) && weigh_at_same_peaks(p, softmax), 1))
+    return {1, 1};
+  const float2 before{softmax.peak[0], softmax.peak[1]};
+  softmax.finish_scores(p, work, rows, nullptr, key);
+  softmax.weigh(nullptr);
+  return {exp2_fast(before.x - reference_of(softmax.peak[0])),
+          exp2_fast(before.y - reference_of(softmax.peak[1]))};
 }

@@ -4,7 +4,6 @@
 // in shared memory, and every warp then does the same softmax.
 #include "mla.cuh"
 
-constexpr u32 kWarps = THREADS / kWarpSize;
 // A warp scores 16 keys over one part of the columns.
 constexpr u32 kParts = 4, kPartSteps = kKeySteps / kParts;
 constexpr u32 kWarpColumns = kValueDim / kWarps;
@@ -21,6 +20,7 @@ struct Shared {
   float4 partial_scores[kParts][TILE / 8][kWarpSize];
   TileLoader::Pages pages;
   Work work;
+  Mergers mergers;
   QueryRow rows[ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Queries) <= sizeof(Tile));
@@ -78,6 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Work& work = shared.work;
   Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
+  Rendezvous rendezvous;
+  rendezvous.start(p, work);
   store_new_tokens<THREADS>(p, kFormat, work);
 
   // The queries pass through the stage that is filled last.
@@ -92,6 +94,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     load_query_fragment(queries[step], staged, 0, step * kParts + warp_index() % kParts);
   }
 
+  rendezvous.look(p, work);
+
   Softmax softmax;
   const u32 key_end = work.key_end;
 #pragma unroll 1
@@ -104,14 +108,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     multiply_keys(queries, tile, shared);
     __syncthreads();
     gather_scores(softmax, shared);
-    softmax.finish_scores(p, work, shared.rows, nullptr, key);
-    softmax.weigh(nullptr);
+    weigh_tile(p, work, shared.rows, key, softmax);
     multiply_values(softmax, tile);
   }
 
   __syncthreads();
-  unload_sums(softmax.sums, shared.states, work.rows, warp_index() * kWarpColumns);
+  unload_sums<Softmax>(softmax.sums, shared.states, work.rows, warp_index() * kWarpColumns);
   if (warp_index() == 0) unload_weights(softmax, shared.states);
   __syncthreads();
-  finish_rows<Softmax>(p, work, shared.rows, shared.states);
+  finish_states(p, work, shared.rows, shared.states, rendezvous, shared.mergers);
 }

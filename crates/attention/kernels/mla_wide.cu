@@ -4,8 +4,8 @@
 // of tiles. Two more load the tiles, and each sums half of the value columns. They multiply one tile's values
 // while the first does the next tile's softmax, so the tensor cores have work throughout:
 //
-//   scorer   | keys 1 | softmax 1 | keys 2 | softmax 2 |
-//   summers  | refill | values 0  | refill | values 1  |
+//   scorer   | keys 1      | softmax 1 | keys 2      | softmax 2 |
+//   summers           | values 0, refill |      | values 1, refill |
 #include "hopper.cuh"
 #include "mla.cuh"
 
@@ -41,16 +41,15 @@ struct Shared {
   Handover handovers[2];
   TileLoader::Pages pages;
   Work work;
+  Mergers mergers;
   QueryRow rows[ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// All three warpgroups meet once a tile: its weights are handed over, the next tile has arrived, and the last
-// one's stage is free.
+// All three warpgroups meet once a tile, when the scorer has issued MEETING_STEP of its products. Then the
+// last tile's weights are handed over, the next tile has arrived, and the stage before the last is free. The
+// summers start no sooner so as not to delay the softmax.
 DEVICE void meet() { meet_at_barrier<1, THREADS>(); }
-// The summers then hold back until the scorer's products are nearly issued, so as not to delay its softmax.
-DEVICE void release_summers() { signal_barrier<2, THREADS>(); }
-DEVICE void await_release() { meet_at_barrier<2, THREADS>(); }
 
 DEVICE u32 next_stage(u32 stage) { return stage + 1 < STAGES ? stage + 1 : 0; }
 DEVICE u32 first_own_row() { return warp_index() % 4 * 16; }
@@ -60,17 +59,18 @@ DEVICE SharedOperand step_of(SharedOperand panels, u32 step) {
   return panels.plus(Panels<kRows>::offset(0, 2 * step));
 }
 
-DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
-  const Work& work = shared.work;
+DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles, Rendezvous& rendezvous) {
+  const Work work = shared.work;
   const u32 thread = threadIdx.x % kWarpgroupSize;
   stage_queries<kWarpgroupSize>(p, work, shared.staged.queries, shared.rows, thread);
   wait_for_copies<0>();
-  meet_at_barrier<3, kWarpgroupSize>();
+  meet_at_barrier<2, kWarpgroupSize>();
   u32 held[kHeldSteps][4];
 #pragma unroll
   for (u32 step = 0; step < kHeldSteps; ++step)
     load_query_fragment(held[step], shared.staged.queries, first_own_row(), step);
   meet();
+  rendezvous.look(p, work);
 
   const auto queries = SharedOperand::at(shared_address(&shared.staged.queries), Queries::kPanelBytes);
   const auto ring = SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes);
@@ -89,24 +89,22 @@ DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
         product_64x32_transposed<kBf16>(softmax.scores, step_of<ROWS>(queries, step),
                                         step_of<TILE>(keys, step));
       }
-      if (step == RELEASE_STEP) release_summers();
+      if (step == MEETING_STEP) meet();
     }
+    commit_products();
     await_products(softmax.scores);
 
-    const float before[2] = {softmax.peak[0], softmax.peak[1]};
-    const auto shrink = [&](u32 half) { return exp2_fast(before[half] - reference_of(softmax.peak[half])); };
-    softmax.finish_scores(p, work, &shared.rows[first_own_row()], nullptr, work.key_begin + tile * TILE);
-    softmax.weigh(nullptr);
     Handover& handover = shared.handovers[tile % 2];
-    handover.shrink[thread] = {shrink(0), shrink(1)};
+    handover.shrink[thread] =
+        weigh_tile(p, work, &shared.rows[first_own_row()], work.key_begin + tile * TILE, softmax);
 #pragma unroll
     for (u32 block = 0; block < TILE / 16; ++block) {
       const u32* weights = softmax.weights[block];
       handover.weights[block][thread] = {weights[0], weights[1], weights[2], weights[3]};
     }
-    meet();
   }
-  meet();
+  // The last tile's weights are handed over, and then its values are done with.
+  meet(), meet();
   unload_weights(softmax, &shared.states[first_own_row()]);
 }
 
@@ -135,11 +133,8 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
   meet();
 #pragma unroll 1
   for (u32 stage = kEarlyStages; stage < STAGES - 1; ++stage) loader.refill(stage);
-  if (tiles > 0) {
-    await_release();
-    wait_for_copies<STAGES - 3>();
-    meet();
-  }
+  wait_for_copies<STAGES - 3>();
+  meet();
 
   const u32 first_column = summer * kSummerColumns;
   const auto ring =
@@ -147,10 +142,9 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
   Sums sums = {};
 #pragma unroll 1
   for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
-    loader.refill(stage ? stage - 1 : STAGES - 1);
+    meet();
     u32 weights[TILE / 16][4];
     take_handover(shared.handovers[tile % 2], sums, weights);
-    if (tile + 1 < tiles) await_release();
     const SharedOperand values = ring.plus(stage * sizeof(Tile));
     begin_products(sums);
 #pragma unroll
@@ -161,12 +155,13 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
                               values.plus(Tile::offset(16 * block, column / 8)));
       }
     }
+    commit_products();
+    loader.refill(stage ? stage - 1 : STAGES - 1);
     await_products(sums);
     wait_for_copies<STAGES - 3>();
-    meet();
   }
-  if (tiles == 0) meet();
-  unload_sums(sums, &shared.states[first_own_row()], work.rows - first_own_row(), first_column);
+  meet();
+  unload_sums<Softmax>(sums, &shared.states[first_own_row()], work.rows - first_own_row(), first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -176,15 +171,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Work& work = shared.work;
   Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
+  Rendezvous rendezvous;
+  rendezvous.start(p, work);
   store_new_tokens<THREADS>(p, kFormat, work);
 
   const u32 tiles = __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0),
             group = warpgroup_index();
   if (group == kSummers) {
-    run_scorer(p, shared, tiles);
+    run_scorer(p, shared, tiles, rendezvous);
   } else {
     run_summer(p, shared, tiles, group);
   }
   __syncthreads();
-  finish_rows<Softmax>(p, work, shared.rows, shared.states);
+  finish_states(p, work, shared.rows, shared.states, rendezvous, shared.mergers);
 }

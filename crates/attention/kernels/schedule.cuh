@@ -25,12 +25,11 @@ struct ScheduleMemory {
   u32 blocks[kThreads / kWarpSize], slots[kThreads / kWarpSize];
 };
 
-// Each thread looks after one of the launch's requests. Splits are multiples of kTile keys, and kCopies
-// neighbouring blocks are given the same work. `memory` and `work` are shared.
+// Each thread looks after one of the launch's requests. Splits are multiples of kTile keys. `memory` and `work` are shared.
 //
 // A block that starts before the previous kernel has ended plans from lengths that may be stale. That plan is
 // a guess, good for warming L2, and is made again unless the lengths turn out to be the same.
-template <u32 kThreads, u32 kRows, u32 kTile, u32 kCopies = 1>
+template <u32 kThreads, u32 kRows, u32 kTile>
 struct Scheduler {
   const AttentionParams& p;
   ScheduleMemory<kThreads>& memory;
@@ -51,10 +50,6 @@ struct Scheduler {
       if (!__syncthreads_or(is_stale(fetch()))) return;
     }
   }
-
-  // Only fills in `work`, for a kernel that knows the lengths to be settled and their faults reported.
-  // It gets the first kernel's plan, as no rounding below is left to the compiler.
-  DEVICE void repeat() { plan(false); }
 
   // A stale page pointer could be any address, whereas a stale page number is checked against the cache's
   // size.
@@ -90,7 +85,7 @@ struct Scheduler {
     weight = 0;
 #pragma unroll
     for (u32 warp = 0; warp < kWarps; ++warp) weight += memory.weights[warp];
-    const u32 own_block = blockIdx.x / kCopies, grid_blocks = gridDim.x / kCopies,
+    const u32 own_block = blockIdx.x, grid_blocks = gridDim.x,
               splits = splits_of(request, weight);
     // Overlapping query bounds can ask for any number; the clamp keeps the sum from wrapping.
     const u32 blocks = min(units_of(request) * splits, grid_blocks + 1), slots = splits > 1 ? blocks : 0;

@@ -12,17 +12,10 @@ constexpr u32 kWarpgroupSize = 4 * kWarpSize;
 // The shuffle shows the compiler that a whole warp takes one side of a branch on this.
 DEVICE u32 warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupSize, 0); }
 
-// A barrier of `kThreads` threads other than the block's own, which is number 0. Those that signal do not
-// wait.
-
+// A barrier of `kThreads` threads, which may reach it at different places. The block's own is number 0.
 template <u32 kNumber, u32 kThreads>
 DEVICE void meet_at_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-}
-
-template <u32 kNumber, u32 kThreads>
-DEVICE void signal_barrier() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
 // Lets later products see the stores and copies to shared memory that this thread has seen.
@@ -33,8 +26,9 @@ DEVICE void show_shared_to_products() { asm volatile("fence.proxy.async.shared::
 struct SharedOperand {
   u32 low;
 
+  // The shuffle keeps it in the uniform registers that products read. Moving it there takes longer than one.
   static DEVICE SharedOperand at(u32 address, u32 panel_bytes) {
-    return {(address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16};
+    return {__shfl_sync(kAllLanes, (address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16, 0)};
   }
 
   DEVICE SharedOperand plus(u32 bytes) const { return {low + (bytes >> 4)}; }
@@ -45,8 +39,8 @@ struct SharedOperand {
   }
 };
 
-// Products run in the background between these two calls. `pin` keeps the compiler from moving other uses of
-// a result's registers in between.
+// Products run in the background from `begin_products` to `await_products`. `pin` keeps the compiler from
+// moving other uses of a result's registers in between.
 
 template <u32 kTiles>
 DEVICE void pin(float (&result)[kTiles][4]) {
@@ -61,9 +55,10 @@ DEVICE void begin_products(float (&result)[kTiles][4]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 template <u32 kTiles>
 DEVICE void await_products(float (&result)[kTiles][4]) {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(result);
 }

@@ -31,7 +31,7 @@ pub(super) fn kernel(
     };
     let rows =
         if splitting.batch_invariant { problem.group().into() } else { problem.rows_sharing_keys(pass) };
-    if rows > NARROW_ROWS
+    if rows > tune("MLA_NARROW", NARROW_ROWS as f32) as u64
         && let Some(kernel) = gpu.kernel(wide, INTERFACE)?
     {
         return Ok(Some(kernel));
@@ -39,13 +39,9 @@ pub(super) fn kernel(
     gpu.kernel(narrow, INTERFACE)
 }
 
-/// The kernel that must follow one of those above, to merge its split units.
-pub(super) fn merger_of(kernel: &Kernel) -> Option<&'static str> {
-    match kernel.name().rsplit_once('_')?.0 {
-        "mla_narrow" => Some("mla_narrow_merge"),
-        "mla_wide" => Some("mla_wide_merge"),
-        _ => None,
-    }
+/// Whether it is one of the kernels above.
+pub(super) fn owns(kernel: &Kernel) -> bool {
+    kernel.name().starts_with("mla_")
 }
 
 /// How many times faster the whole GPU moves states than one block reads keys.

@@ -28,7 +28,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             rows: define(kernel, "ROWS"),
             threads: define(kernel, "THREADS"),
             multiprocessors,
-            latent: mla::merger_of(kernel).is_some(),
+            latent: mla::owns(kernel),
         };
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
     };
@@ -38,10 +38,6 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
 
     let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
     let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
-    let merger = mla::merger_of(kernel)
-        .filter(|_| plan.slots > 0)
-        .map(|name| required_kernel(stream, name))
-        .transpose()?;
     let mut run = |scratch: Scratch| {
         if store_first {
             let rows = 2 * u64::from(problem.query_tokens() * problem.cache.kv_heads);
@@ -61,10 +57,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
         prefix.into_iter().chain(suffixes).try_for_each(|(kernel, plan)| {
             params.division = plan.division;
             // SAFETY: as above, and the plan sized the scratch memory for any lengths.
-            unsafe { launch(stream, kernel, plan.blocks, &params) }?;
-            let Some(merger) = merger.filter(|_| plan.slots > 0) else { return Ok(()) };
-            // SAFETY: it takes the same parameters, and reads the states that the launch above stores.
-            unsafe { launch(stream, merger, plan.blocks * define(merger, "SLICES"), &params) }
+            unsafe { launch(stream, kernel, plan.blocks, &params) }
         })
     };
     match (4 * plan.slots, plan.partial_bytes + problem.prefix_state_bytes(plan.division.prefix_parts)) {

@@ -80,7 +80,7 @@ pub(super) struct Machine {
     /// Threads in a block, and so the most requests in a launch.
     pub threads: u32,
     pub multiprocessors: u32,
-    /// Whether it is a latent-attention kernel, whose splits a second launch merges.
+    /// Whether it is a latent-attention kernel, whose blocks share the merging of their splits.
     pub latent: bool,
 }
 
