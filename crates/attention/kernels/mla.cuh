@@ -45,17 +45,15 @@ class TileLoader {
         target(shared_address(ring) + Tile::offset(own_row(), own_piece())),
         token(work.request.start + work.key_begin + own_row()) {}
 
-  // Starts the first tiles, and calls `meanwhile` while their pages are looked up.
-  template <u32 kTiles, typename Meanwhile>
-  DEVICE void start(Meanwhile meanwhile) {
+  // Looks up the first tiles' pages, and calls `meanwhile` while they are on their way.
+  template <typename Meanwhile>
+  DEVICE void prepare(Meanwhile meanwhile) {
     const u32 stage = own_piece(), wanted = token + stage * TILE;
     const PageEntry page =
         stage < STAGES && wanted < end ? fetch_page(p, work.request_index, wanted) : PageEntry{};
     meanwhile();
     if (stage < STAGES) pages[stage] = page;
     __syncwarp();
-#pragma unroll 1
-    for (u32 i = 0; i < kTiles; ++i) refill(i);
   }
 
   DEVICE void refill(u32 stage) {

@@ -22,9 +22,11 @@ struct Mergers {
 // A split unit's two counters, kept by the block's last thread. Each word holds two counts of 16 bits: the
 // blocks that have started and the mergers that have left; the blocks that have stored their states and those
 // that stay.
+// It lives in shared memory.
 class Rendezvous {
   static constexpr u32 kHigh = 1 << 16;
-  u32 started = 0;
+  bool stays;
+  Mergers mergers;
 
   static DEVICE bool is_keeper() { return threadIdx.x == THREADS - 1; }
   static DEVICE u64 counter(const AttentionParams& p, const Work& work, u32 word) {
@@ -39,25 +41,24 @@ class Rendezvous {
   // Decides whether to stay. Deciding early in the block's life keeps it from waiting for a later wave of
   // blocks.
   DEVICE void look(const AttentionParams& p, const Work& work) {
-    if (is_keeper() && merges_splits(p, work)) started = load_fresh_u32(counter(p, work, 0));
+    if (is_keeper() && merges_splits(p, work)) stays = load_fresh_u32(counter(p, work, 0)) == work.splits;
   }
 
-  // Called by the whole block once it has stored its states. `mergers` is shared; its count is 0 for a block
-  // that goes.
-  DEVICE void meet(const AttentionParams& p, const Work& work, Mergers& mergers) const {
+  // Called by the whole block once it has stored its states. The count is 0 for a block that does not stay.
+  DEVICE Mergers meet(const AttentionParams& p, const Work& work) {
     __syncthreads();
     if (is_keeper()) {
-      const bool stays = started == work.splits;
       const u32 own = stays ? kHigh + 1 : 1, before = add_in_order(counter(p, work, 1), own);
       u32 stored = before + own;
       while (stays && stored % kHigh != work.splits) stored = load_in_order(counter(p, work, 1));
       mergers = {before / kHigh, stays ? stored / kHigh : 0};
     }
     __syncthreads();
+    return mergers;
   }
 
   // The last merger to leave zeroes the counters.
-  static DEVICE void leave(const AttentionParams& p, const Work& work, Mergers mergers) {
+  DEVICE void leave(const AttentionParams& p, const Work& work) const {
     if (is_keeper() && atomicAdd(&global<u32>(counter(p, work, 0)), kHigh) / kHigh == mergers.count - 1) {
       global<u32>(counter(p, work, 0)) = global<u32>(counter(p, work, 1)) = 0;
     }
@@ -169,23 +170,22 @@ DEVICE void merge_many(const AttentionParams& p, const Work& work, const QueryRo
   }
 }
 
-// `work`, `rows`, `states` and `mergers` are shared.
 DEVICE void finish_states(const AttentionParams& p, const Work& work, const QueryRow* rows,
-                          const StateRow* states, Rendezvous rendezvous, Mergers& mergers) {
+                          const StateRow* states, Rendezvous& rendezvous) {
   const u32 count = work.rows;
   if (merges_splits(p, work)) {
     const u64 first = partial_row(p, work.slot + work.split, 0);
 #pragma unroll 2
     for (u32 row = warp_index(); row < count; row += kWarps)
       store_states(first + row * state_row_bytes(p), states[row]);
-    rendezvous.meet(p, work, mergers);
+    const Mergers mergers = rendezvous.meet(p, work);
     if (mergers.count == 0) return;
     if (work.splits <= kFewSplits) {
       merge_few(p, work, rows, mergers);
     } else {
       merge_many(p, work, rows, mergers);
     }
-    return rendezvous.leave(p, work, mergers);
+    return rendezvous.leave(p, work);
   }
 #pragma unroll 1
   for (u32 row = warp_index(); row < count; row += kWarps) {

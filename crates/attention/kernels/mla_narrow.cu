@@ -20,7 +20,7 @@ struct Shared {
   float4 partial_scores[kParts][TILE / 8][kWarpSize];
   TileLoader::Pages pages;
   Work work;
-  Mergers mergers;
+  Rendezvous rendezvous;
   QueryRow rows[ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Queries) <= sizeof(Tile));
@@ -78,14 +78,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Work& work = shared.work;
   Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
-  Rendezvous rendezvous;
-  rendezvous.start(p, work);
+  Rendezvous::start(p, work);
   store_new_tokens<THREADS>(p, kFormat, work);
 
   // The queries pass through the stage that is filled last.
   Queries& staged = reinterpret_cast<Queries&>(shared.ring[STAGES - 1]);
   TileLoader loader(p, work, shared.ring, shared.pages);
-  loader.start<STAGES - 1>([&] { stage_queries<THREADS>(p, work, staged, shared.rows, threadIdx.x); });
+  loader.prepare([&] { stage_queries<THREADS>(p, work, staged, shared.rows, threadIdx.x); });
+#pragma unroll 1
+  for (u32 stage = 0; stage < STAGES - 1; ++stage) loader.refill(stage);
   wait_for_copies<STAGES - 1>();
   __syncthreads();
   u32 queries[kPartSteps][4];
@@ -94,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     load_query_fragment(queries[step], staged, 0, step * kParts + warp_index() % kParts);
   }
 
-  rendezvous.look(p, work);
+  shared.rendezvous.look(p, work);
 
   Softmax softmax;
   const u32 key_end = work.key_end;
@@ -116,5 +117,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   unload_sums<Softmax>(softmax.sums, shared.states, work.rows, warp_index() * kWarpColumns);
   if (warp_index() == 0) unload_weights(softmax, shared.states);
   __syncthreads();
-  finish_states(p, work, shared.rows, shared.states, rendezvous, shared.mergers);
+  finish_states(p, work, shared.rows, shared.states, shared.rendezvous);
 }

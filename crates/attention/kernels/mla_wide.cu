@@ -15,7 +15,7 @@ constexpr u32 kPanelSteps = kKeySteps / kPanels, kHeldSteps = HELD_PANELS * kPan
 constexpr u32 kQueriesOffset = STAGES * sizeof(Tile) - HELD_PANELS * Queries::kPanelBytes;
 constexpr u32 kEarlyStages = kQueriesOffset / sizeof(Tile);
 static_assert(ROWS == 64 && TILE == 32 && THREADS == (1 + kSummers) * kWarpgroupSize);
-static_assert(TileLoader::kThreads == kSummers * kWarpgroupSize && kEarlyStages >= 1);
+static_assert(TileLoader::kThreads == kSummers * kWarpgroupSize && kEarlyStages < STAGES - 1);
 
 // The scorer has no sums, and 8 columns are the fewest that this can be given.
 using Softmax = WarpSoftmax<kFormat, 8, TILE>;
@@ -40,14 +40,15 @@ struct Shared {
   };
   Handover handovers[2];
   TileLoader::Pages pages;
+  CopyBarrier arrivals[STAGES];
   Work work;
-  Mergers mergers;
+  Rendezvous rendezvous;
   QueryRow rows[ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // All three warpgroups meet once a tile, when the scorer has issued MEETING_STEP of its products. Then the
-// last tile's weights are handed over, the next tile has arrived, and the stage before the last is free. The
+// last tile's weights are handed over, and the stage before the last is free. The
 // summers start no sooner so as not to delay the softmax.
 DEVICE void meet() { meet_at_barrier<1, THREADS>(); }
 
@@ -59,7 +60,7 @@ DEVICE SharedOperand step_of(SharedOperand panels, u32 step) {
   return panels.plus(Panels<kRows>::offset(0, 2 * step));
 }
 
-DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles, Rendezvous& rendezvous) {
+DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
   const Work work = shared.work;
   const u32 thread = threadIdx.x % kWarpgroupSize;
   stage_queries<kWarpgroupSize>(p, work, shared.staged.queries, shared.rows, thread);
@@ -70,7 +71,7 @@ DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles, Rend
   for (u32 step = 0; step < kHeldSteps; ++step)
     load_query_fragment(held[step], shared.staged.queries, first_own_row(), step);
   meet();
-  rendezvous.look(p, work);
+  shared.rendezvous.look(p, work);
 
   const auto queries = SharedOperand::at(shared_address(&shared.staged.queries), Queries::kPanelBytes);
   const auto ring = SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes);
@@ -78,6 +79,7 @@ DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles, Rend
 #pragma unroll 1
   for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
     const SharedOperand keys = ring.plus(stage * sizeof(Tile));
+    shared.arrivals[stage].await(tile / STAGES % 2);
     show_shared_to_products();
     begin_products(softmax.scores);
     product_64x32_transposed<kBf16, false>(softmax.scores, held[0], keys);
@@ -128,12 +130,13 @@ DEVICE void take_handover(const Handover& handover, Sums& sums, u32 (&weights)[T
 DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 summer) {
   const Work& work = shared.work;
   TileLoader loader(p, work, shared.ring, shared.pages);
-  loader.start<kEarlyStages>([] {});
-  wait_for_copies<kEarlyStages - 1>();
-  meet();
+  const auto refill = [&](u32 stage) { loader.refill(stage), shared.arrivals[stage].arrive_after_copies(); };
+  loader.prepare([] {});
 #pragma unroll 1
-  for (u32 stage = kEarlyStages; stage < STAGES - 1; ++stage) loader.refill(stage);
-  wait_for_copies<STAGES - 3>();
+  for (u32 stage = 0; stage < STAGES - 1; ++stage) {
+    if (stage == kEarlyStages) meet();
+    refill(stage);
+  }
   meet();
 
   const u32 first_column = summer * kSummerColumns;
@@ -142,6 +145,7 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
   Sums sums = {};
 #pragma unroll 1
   for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
+    wait_for_copies<STAGES - 2>();
     meet();
     u32 weights[TILE / 16][4];
     take_handover(shared.handovers[tile % 2], sums, weights);
@@ -156,9 +160,8 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
       }
     }
     commit_products();
-    loader.refill(stage ? stage - 1 : STAGES - 1);
+    refill(stage ? stage - 1 : STAGES - 1);
     await_products(sums);
-    wait_for_copies<STAGES - 3>();
   }
   meet();
   unload_sums<Softmax>(sums, &shared.states[first_own_row()], work.rows - first_own_row(), first_column);
@@ -169,19 +172,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Work& work = shared.work;
+  if (threadIdx.x < STAGES) shared.arrivals[threadIdx.x].initialise(TileLoader::kThreads);
   Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
-  Rendezvous rendezvous;
-  rendezvous.start(p, work);
+  Rendezvous::start(p, work);
   store_new_tokens<THREADS>(p, kFormat, work);
 
   const u32 tiles = __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0),
             group = warpgroup_index();
   if (group == kSummers) {
-    run_scorer(p, shared, tiles, rendezvous);
+    run_scorer(p, shared, tiles);
   } else {
     run_summer(p, shared, tiles, group);
   }
   __syncthreads();
-  finish_states(p, work, shared.rows, shared.states, rendezvous, shared.mergers);
+  finish_states(p, work, shared.rows, shared.states, shared.rendezvous);
 }

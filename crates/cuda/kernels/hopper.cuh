@@ -18,6 +18,32 @@ DEVICE void meet_at_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
+// A barrier in shared memory that completes a phase each time that its threads' copies have all landed.
+class CopyBarrier {
+  u64 state;
+
+ public:
+  DEVICE void initialise(u32 threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state)), "r"(threads) : "memory");
+  }
+
+  // Arrives once the copies that this thread has started are done, without waiting for them.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state)) : "memory");
+  }
+
+  // Waits for an even (0) or odd (1) phase to complete.
+  DEVICE void await(u32 parity) const {
+    for (u32 done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(&state)), "r"(parity)
+          : "memory");
+    }
+  }
+};
+
 // Lets later products see the stores and copies to shared memory that this thread has seen.
 DEVICE void show_shared_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
