@@ -63,8 +63,7 @@ pub fn full_suites(
 /// Checks a finished tree, and installs the report, with the full suites' reports from `parts` in it.
 pub fn installed_tree(workspace: &Workspace, cell: &Cell, parts: &[PathBuf], tree: &Path) -> Result<Counts> {
     let mut reports = BTreeMap::new();
-    let cpu = if cell.is_cross() { "--device cpu --quick" } else { "--device cpu" };
-    reports.insert("cpu".to_owned(), run(workspace, cell, tree, cpu)?);
+    reports.insert("cpu".to_owned(), run(workspace, cell, tree, "--device cpu")?);
     if cell.gpu.is_some() {
         reports.insert("sim-quick".into(), run(workspace, cell, tree, "--device sim --quick")?);
     }

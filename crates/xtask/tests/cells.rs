@@ -85,17 +85,31 @@ fn a_wheel_with_the_wrong_hash_is_refused_and_not_kept() {
     assert_refused(&mut fetch, &["remove the cached wheel", "has the SHA-256"]);
 }
 
+/// A driver of CUDA 12.7 with two GPUs, SM 87 and SM 90, whose `cuInit` returns `STATUS`.
+const DRIVER: &str = "
+int cuInit(unsigned flags) { return STATUS; }
+int cuDriverGetVersion(int* version) { *version = 12070; return 0; }
+int cuDeviceGetCount(int* count) { *count = 2; return 0; }
+int cuDeviceGet(int* device, int ordinal) { *device = ordinal ? 90 : 87; return 0; }
+int cuDeviceGetAttribute(int* value, int which, int sm) { *value = which == 75 ? sm / 10 : sm % 10; return 0; }
+";
+
 #[test]
 fn auto_follows_the_driver() {
-    let cell = std::env::var("WARPCELL_CELL").expect("run the tests with `cargo xtask test`");
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("file"), "").unwrap();
+    let (source, driver) = (folder.path().join("driver.c"), folder.path().join("driver.so"));
+    fs::write(&source, DRIVER).unwrap();
     // A destination that cannot be made stops the build once the cell is chosen.
-    let mut build = xtask(&["build", "auto", "--out", folder.path().join("file/cell").to_str().unwrap()]);
-    build.env("WARPCELL_DRIVER", format!("{cell}/share/warpcell/check/libwarpcell_sim.so"));
-    assert_refused(&mut build, &["Chose cuda", "-sm90: the GPU is SM 90", "cannot make the folder"]);
-    assert_refused(
-        build.env("WARPCELL_DRIVER", folder.path().join("file")),
-        &["cannot load WARPCELL_DRIVER"],
-    );
+    let mut build = xtask(&["build", "auto", "--out"]);
+    build.arg(source.join("cell")).env("WARPCELL_DRIVER", &driver);
+    assert_refused(&mut build, &["cannot load WARPCELL_DRIVER"]);
+    for (status, outcome) in
+        [(0, "Chose cuda126-sm86-sm90:"), (100, "Chose cpu:"), (803, "cuInit returned 803")]
+    {
+        let mut compile = Command::new("cc");
+        success(
+            compile.args(["-shared", "-fPIC", &format!("-DSTATUS={status}"), "-o"]).args([&driver, &source]),
+        );
+        assert_refused(&mut build, &[outcome]);
+    }
 }
