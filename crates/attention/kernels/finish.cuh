@@ -41,10 +41,9 @@ DEVICE void absorb_stored(State& state, u64 first, u32 stride, u32 count, u32 di
 
 // Merges one row's splits as they arrive. The whole warp takes part: lane i works out split i's share for
 // all.
-DEVICE State gather_splits(u64 first, u32 stride, u32 splits, u32 dim, u32 column) {
+DEVICE void gather_splits(State& state, u64 first, u32 stride, u32 splits, u32 dim, u32 column) {
   constexpr u32 kBatch = 16;
   const auto is_set = [](float x) { return __float_as_uint(x) != 0; };
-  State state = State::empty();
 #pragma unroll 1
   for (u32 left = splits; left > 0;) {
     const u32 count = min(left, kBatch), own = lane_index() % kBatch;
@@ -72,19 +71,32 @@ DEVICE State gather_splits(u64 first, u32 stride, u32 splits, u32 dim, u32 colum
     if (__all_sync(kAllLanes, arrived))
       state = merged, left -= count, first += static_cast<u64>(kBatch) * stride;
   }
-  return state;
 }
 
-// `state` covers all of the keys of this pass.
+// `state` covers all of the row's keys. The caller with the row's first columns writes its log-sum-exp.
+DEVICE void conclude_row(const AttentionParams& p, const QueryRow& row, bool first, State& state) {
+  if (p.scoring.sinks) {
+    state.absorb<1>({{{0, 0, 0, 0}, global<float>(p.scoring.sinks + 4 * row.head) * kLog2E, 1}});
+  }
+  state.conclude(p.lse.base && first ? row_of(p.lse, row.request, row.token, row.head) : 0);
+}
+
+DEVICE u64 output_row(const AttentionParams& p, const QueryRow& row) {
+  return row_of(p.out, row.request, row.token, row.head);
+}
+
+DEVICE bool has_prefix_states(const AttentionParams& p, const QueryRow& row) {
+  return p.division.pass == Pass::kSuffix && row.position >= 0;
+}
+
+// For a lone thread, whose `state` covers all of the keys of this pass.
 DEVICE void finish_row(const AttentionParams& p, const QueryRow& row, u32 column, State state) {
-  if (p.division.pass == Pass::kSuffix && row.position >= 0) {
+  if (has_prefix_states(p, row)) {
     absorb_stored<4>(state, prefix_row(p, row, 0), state_row_bytes(p), p.division.prefix_parts,
                      p.cache.sides[kValues].dim, column);
   }
-  if (p.scoring.sinks)
-    state.absorb<1>({{{0, 0, 0, 0}, global<float>(p.scoring.sinks + 4 * row.head) * kLog2E, 1}});
-  const u64 lse = p.lse.base ? row_of(p.lse, row.request, row.token, row.head) : 0;
-  state.write(p.format, row_of(p.out, row.request, row.token, row.head), lse, column);
+  conclude_row(p, row, column == 0, state);
+  store_four_floats(p.format, output_row(p, row), column, state.sum);
 }
 
 // A warp's lanes have neighbouring quads of one row.
@@ -132,10 +144,49 @@ DEVICE void finish_block(const AttentionParams& p, const Work& work, const Query
     if (prefix || !__syncthreads_or(last)) return;
   }
   for_each_quad<kThreads, kDim>(count, [&](u32 row, u32 column) {
-    const u32 stride = p.division.slot_rows * state_row_bytes(p), within = min(column, dim - 4);
-    const State state = splits > 1
-                            ? gather_splits(partial_row(p, work.slot, row), stride, splits, dim, within)
-                            : state_of(row, within);
-    if (column < dim) finish_row(p, rows[row], column, state);
+    const u32 within = min(column, dim - 4);
+    State state = splits > 1 ? State::empty() : state_of(row, within);
+    // The unit's splits, then the prefix's, through one copy of the code.
+#pragma unroll 1
+    for (u32 source = splits == 1; source < 1 + has_prefix_states(p, rows[row]); ++source) {
+      const u64 first = source ? prefix_row(p, rows[row], 0) : partial_row(p, work.slot, row);
+      const u32 stride = (source ? 1 : p.division.slot_rows) * state_row_bytes(p);
+      gather_splits(state, first, stride, source ? p.division.prefix_parts : splits, dim, within);
+    }
+    conclude_row(p, rows[row], column == 0, state);
+    if (column < dim) store_four_floats(p.format, output_row(p, rows[row]), column, state.sum);
   });
+}
+
+DEVICE bool has_nothing_to_merge(const AttentionParams& p, const Work& work) {
+  return p.division.pass == Pass::kPrefix || (p.division.pass == Pass::kWhole && work.splits == 1);
+}
+
+// The quick way for a warp with up to 32 rows and nothing to merge: each lane does one row's bookkeeping. A
+// state is kDim sums, still to be multiplied by `unit`, then the peak and the weight.
+template <u32 kDim, u32 kStride>
+DEVICE void finish_warp(const AttentionParams& p, const Work& work, const QueryRow* rows,
+                        const float (*states)[kStride], int count, float unit) {
+  const u32 dim = p.cache.sides[kValues].dim, lane = lane_index();
+  const bool prefix = p.division.pass == Pass::kPrefix;
+  State own = State::empty();
+  u64 own_target = 0;
+  if (static_cast<int>(lane) < count && !(prefix && rows[lane].position < 0)) {
+    own = {{unit}, states[lane][kDim], states[lane][kDim + 1]};
+    own_target = prefix ? prefix_row(p, rows[lane], work.split) : output_row(p, rows[lane]);
+    prefix ? own.store_tail(own_target, dim) : conclude_row(p, rows[lane], true, own);
+  }
+#pragma unroll 4
+  for (int row = 0; row < count; ++row) {
+    const u64 target = __shfl_sync(kAllLanes, own_target, row);
+    const float factor = __shfl_sync(kAllLanes, own.sum.x, row);
+#pragma unroll
+    for (u32 first = 0; first < kDim; first += 4 * kWarpSize) {
+      const u32 column = first + 4 * lane;
+      if (column >= dim || target == 0) continue;
+      State part{*reinterpret_cast<const float4*>(&states[row][column])};
+      part.scale_sum(factor);
+      prefix ? part.store_sum(target, column) : store_four_floats(p.format, target, column, part.sum);
+    }
+  }
 }

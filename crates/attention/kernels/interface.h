@@ -61,7 +61,7 @@ struct Division {
   u32 first_request, requests;
   u32 forced_splits, spare_blocks, batch_invariant, least_split_keys;
   float merge_ratio;
-  u32 slot_rows, prefix_parts, early_blocks, early_keys, handover_keys, unused;
+  u32 slot_rows, prefix_parts, early_blocks, early_keys, handover_keys, bundle_shift;
 };
 
 enum class Fault : u32 { kLength, kQueryLengths, kPage, kSlot, kScale };
@@ -77,7 +77,7 @@ struct AttentionParams {
 
   Division division;
   u64 counters, partials, prefix_states, faults;
-  Divisor by_page_size, by_group, by_kv_heads;
+  Divisor by_page_size, by_group, by_bundles;
   u32 group, query_tokens;
 };
 

@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(KERNEL_PARAMS(
       const State stored{{value(0), value(1), value(2), value(3)}, lse * kLog2E, 1};
       if (lse != -infinity()) state.absorb<1>({stored});
     }
-    state.write(p.format, row_of(p.out, row, 0, head), p.lse.base ? row_of(p.lse, row, 0, head) : 0, column);
+    state.conclude(p.lse.base && column == 0 ? row_of(p.lse, row, 0, head) : 0);
+    store_four_floats(p.format, row_of(p.out, row, 0, head), column, state.sum);
   }
 }

@@ -17,6 +17,10 @@ struct QueryRow {
   float sum;
 };
 
+DEVICE u32 kv_head_of(const AttentionParams& p, const QueryRow& row) {
+  return divide(row.head << p.division.bundle_shift, p.by_group);
+}
+
 DEVICE float alibi_slope(const AttentionParams& p, u32 head) {
   if (p.scoring.bias == Bias::kNone) return 0;
   if (p.scoring.bias == Bias::kSlopes) return global<float>(p.scoring.slopes + 4 * head) * kLog2E;
@@ -28,9 +32,10 @@ DEVICE float alibi_slope(const AttentionParams& p, u32 head) {
 // All but the slope and the keys' scale, which are in tensors that the previous kernel may be writing. `row`
 // counts from the block's first, and may be past its last.
 DEVICE QueryRow identify_row(const AttentionParams& p, const Work& work, u32 row) {
-  if (row >= work.rows) return {0, 0, 0, -1, 0, 0, 0};
+  const u32 first_head = (work.kv_head >> p.division.bundle_shift) * p.group;
+  if (row >= work.rows) return {0, 0, first_head, -1, 0, 0, 0};
   const u32 query = divide(work.first_row + row, p.by_group);
-  const u32 head = work.kv_head * p.group + (work.first_row + row - query * p.group);
+  const u32 head = first_head + (work.first_row + row - query * p.group);
   QueryToken owner{work.request_index, work.request.q_start + query, work.request.position_of(query)};
   if (p.division.pass == Pass::kPrefix) {
     Request request;

@@ -30,7 +30,7 @@ class QueryChunk {
   DEVICE void load() { columns = source ? load_columns(format(), source, column) : Chunk{}; }
 
   // Whole warps must call it.
-  DEVICE void stage(const Work& work, u8* queries, QueryRow* rows, u32 count) {
+  DEVICE void stage(u8* queries, QueryRow* rows, u32 count) {
     Values x;
     rotate(format(), source, column, columns, p.rotation, source ? row.position : -1, x);
     if constexpr (Cached::kParts > 1) fit_f16(x);
@@ -46,7 +46,8 @@ class QueryChunk {
           narrow_pair(Cached::kCompute, x[i] * weight, x[i + Cached::kParts] * weight);
     }
     if (column != 0) return;
-    complete_row(p, row, head_scale(p.cache, kFormat, kKeys, work.kv_head, p.faults) * Cached::kKeyUnit);
+    complete_row(p, row,
+                 head_scale(p.cache, kFormat, kKeys, kv_head_of(p, row), p.faults) * Cached::kKeyUnit);
     rows[index] = row;
   }
 

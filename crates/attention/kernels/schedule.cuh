@@ -1,16 +1,23 @@
 // Gives each block its share of the batch, from lengths that only the device knows.
 //
-// A unit is one KV head of one request, for up to kRows query rows. Every unit gets a block, and the launch's
-// spare blocks go to the longest units, in proportion, as further splits of their keys. Each block works this
-// out alone.
+// A unit is one KV head of one request, or one bundle of them, for up to kRows query rows. Every unit gets a
+// block, and the launch's spare blocks go to the longest units, in proportion, as further splits of their
+// keys. Each block works this out alone.
 #pragma once
 
 #include "paging.cuh"
 #include "warp.cuh"
 
+// A bundle's rows of the cache are taken token by token: this gives the head, within the bundle, of row
+// `index`.
+DEVICE u32 bundle_member(const AttentionParams& p, u32 index) {
+  return index & ((1u << p.division.bundle_shift) - 1);
+}
+
 struct Work {
   Request request;
-  u32 request_index, kv_head;
+  u32 request_index;
+  u32 kv_head;  // the first of its bundle
   // Row r is query token r / group, head r % group. A block with no rows has nothing to do.
   u32 first_row, rows;
   // This split's keys, and those that all of the rows see.
@@ -108,19 +115,23 @@ struct Scheduler {
 
   // Asks L2 for the block's first keys and values.
   DEVICE void prefetch() const {
-    const u32 end = work.request.start + min(work.key_end, work.key_begin + p.division.early_keys);
+    const u32 shift = p.division.bundle_shift,
+              rows = min(work.key_end - work.key_begin, p.division.early_keys) << shift;
 #pragma unroll 1
-    for (u32 token = work.request.start + work.key_begin + threadIdx.x; token < end; token += kThreads) {
+    for (u32 row = threadIdx.x; row < rows; row += kThreads) {
+      const u32 token = work.request.start + work.key_begin + (row >> shift),
+                head = work.kv_head + bundle_member(p, row);
       const PageEntry page = fetch_page(p, work.request_index, token);
       if (!is_good_page(p.cache, page)) continue;
 #pragma unroll
       for (u32 side = 0; side < 2; ++side) {
-        prefetch_row(p.cache, side, locate_row(p.cache, side, page, place_in_page(p, token), work.kv_head));
+        prefetch_row(p.cache, side, locate_row(p.cache, side, page, place_in_page(p, token), head));
       }
     }
   }
 
  private:
+  DEVICE u32 bundles() const { return p.cache.kv_heads >> p.division.bundle_shift; }
   DEVICE u32 own_request() const { return p.division.first_request + threadIdx.x; }
 
   DEVICE u32 oldest_key(int position) const {
@@ -133,7 +144,7 @@ struct Scheduler {
   }
 
   DEVICE u32 units_of(const Request& request) const {
-    return divide_up(request.q_tokens * p.group, kRows) * p.cache.kv_heads;
+    return divide_up(request.q_tokens * p.group, kRows) * bundles();
   }
 
   DEVICE float weight_of(const Request& request) const {
@@ -159,7 +170,7 @@ struct Scheduler {
   // more keys, so they go first.
   DEVICE void describe(const Request& request, u32 block, u32 splits, u32 first_slot) {
     const u32 all_rows = request.q_tokens * p.group, row_tiles = divide_up(all_rows, kRows);
-    const u32 rest = divide(block, p.by_kv_heads), kv_head = block - rest * p.cache.kv_heads;
+    const u32 rest = divide(block, p.by_bundles), bundle = block - rest * bundles();
     const u32 split = row_tiles == 1 ? rest : rest / row_tiles,
               row_tile = row_tiles - 1 - (rest - split * row_tiles);
     const u32 first_row = row_tile * kRows, rows = min(kRows, all_rows - first_row);
@@ -172,7 +183,7 @@ struct Scheduler {
     const u32 key_begin = min(begin + split * share, end), key_end = min(key_begin + share, end);
     work = {request,
             own_request(),
-            kv_head,
+            bundle << p.division.bundle_shift,
             first_row,
             rows,
             key_begin,
@@ -181,6 +192,6 @@ struct Scheduler {
             min(static_cast<u32>(max(first + 1, 0)), key_end),
             split,
             splits,
-            first_slot + (row_tile * p.cache.kv_heads + kv_head) * splits};
+            first_slot + (row_tile * bundles() + bundle) * splits};
   }
 };

@@ -19,12 +19,21 @@ struct State {
     return {load_fresh_float4(row + 4 * column), tail.x, tail.y};
   }
 
-  // No word is stored as 0, so that a reader of zeroed memory can tell what has arrived. The padding is
-  // written too, because L2 would fetch a partly written sector from memory.
-  DEVICE void store(u64 row, u32 dim, u32 column) const {
-    const auto mark = [](float x) { return __float_as_uint(x) == 0 ? -0.0f : x; };
+  // No word is stored as 0, so that a reader of zeroed memory can tell what has arrived.
+  static DEVICE float mark(float x) { return __float_as_uint(x) == 0 ? -0.0f : x; }
+
+  DEVICE void store_sum(u64 row, u32 column) const {
     store_fresh_float4(row + 4 * column, {mark(sum.x), mark(sum.y), mark(sum.z), mark(sum.w)});
-    if (column == 0) store_fresh_float4(row + 4 * dim, {mark(peak), mark(weight), 0, 0});
+  }
+
+  // The padding is written too, because L2 would fetch a partly written sector from memory.
+  DEVICE void store_tail(u64 row, u32 dim) const {
+    store_fresh_float4(row + 4 * dim, {mark(peak), mark(weight), 0, 0});
+  }
+
+  DEVICE void store(u64 row, u32 dim, u32 column) const {
+    store_sum(row, column);
+    if (column == 0) store_tail(row, dim);
   }
 
   DEVICE void scale_sum(float factor) {
@@ -52,11 +61,10 @@ struct State {
     }
   }
 
-  // Writes the four outputs and, if `lse` is an address, the row's natural log-sum-exp.
-  DEVICE void write(Format format, u64 out_row, u64 lse, u32 column) {
+  // Turns the sums into outputs and, if `lse` is an address, writes the row's natural log-sum-exp there.
+  DEVICE void conclude(u64 lse) {
     constexpr float kLn2 = 0.6931471805599453f;
     scale_sum(weight == 0 ? 0 : reciprocal_fast(weight));
-    store_four_floats(format, out_row, column, sum);
-    if (lse && column == 0) global<float>(lse) = (peak + log2_fast(weight)) * kLn2;
+    if (lse) global<float>(lse) = (peak + log2_fast(weight)) * kLn2;
   }
 };

@@ -70,11 +70,13 @@ DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work
   const u32 first = first_new_key(p, work);
   if (first >= work.key_end) return;
 #pragma unroll 1
-  for (u32 job = uniform_warp_index(); job < 2 * (work.key_end - first); job += kThreads / kWarpSize) {
-    const int position = first + job / 2;
+  for (u32 job = uniform_warp_index(); job < 2 * (work.key_end - first) << p.division.bundle_shift;
+       job += kThreads / kWarpSize) {
+    const int position = first + (job / 2 >> p.division.bundle_shift);
     const QueryToken owner{work.request_index,
                            work.request.q_start + (position - work.request.position_of(0)), position};
-    if (p.new_kv[job % 2].base) store_own_row(p, stored, work.request, owner, job % 2, work.kv_head);
+    if (p.new_kv[job % 2].base)
+      store_own_row(p, stored, work.request, owner, job % 2, work.kv_head + bundle_member(p, job / 2));
   }
   __syncthreads();
 }

@@ -34,6 +34,7 @@ struct Shared {
   ScheduleMemory<THREADS> schedule;
   Work work;
   QueryRow rows[ROWS];
+  float value_scales[kFormat == Format::kFp8 ? ROWS : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -54,7 +55,7 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
 #pragma unroll 1
   for (;; guess = false) {
     scheduler.plan(!guess);
-    pages = stream.aim(work, work.key_begin + team * TILE, !guess);
+    pages = stream.aim(work, work.key_begin + team * Stream::tile_tokens(p), !guess);
     chunk.aim(work, threadIdx.x);
     stores = kTeam == 1 && first_new_key(p, work) < work.key_end;
     if (guess) scheduler.prefetch(), await_previous();
@@ -71,7 +72,7 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
     stores ? fetch_again() : stream.start(pages, !guess, fetch_again);
 #pragma unroll 1
     for (u32 next = 0; !copies_queries;) {
-      chunk.stage(work, shared.loop.queries, shared.rows, ROWS);
+      chunk.stage(shared.loop.queries, shared.rows, ROWS);
       if ((next += THREADS) >= kChunks) break;
       chunk.aim(work, next + threadIdx.x), chunk.load();
     }
@@ -152,15 +153,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Stream stream(p, ring, warp % kTeam);
   begin(p, shared, stream, team);
   if (work.rows == 0) return;
-  const float value_scale = head_scale(p.cache, kFormat, kValues, work.kv_head, p.faults);
+  if (kFormat == Format::kFp8 && threadIdx.x < work.rows) {
+    shared.value_scales[threadIdx.x] =
+        head_scale(p.cache, kFormat, kValues, kv_head_of(p, shared.rows[threadIdx.x]), p.faults);
+  }
 
   Softmax bands[kBands];
   if constexpr (kTeam == 1) bands[0].has_second_half = work.rows > 8;
   const bool has_rows = kTeam == 1 || first_row < work.rows;
   const u32 queries = shared_address(shared.loop.queries) + first_row * 2 * DIM,
-            first_key = work.key_begin + team * TILE, key_end = work.key_end;
+            first_key = work.key_begin + team * Stream::tile_tokens(p), key_end = work.key_end;
 #pragma unroll 1
-  for (u32 key = first_key, stage = 0; key < key_end; key += Stream::kStep, stage = (stage + 1) % STAGES) {
+  for (u32 key = first_key, stage = 0; key < key_end; key += stream.step(), stage = (stage + 1) % STAGES) {
     // The next kernel's prefetches should reach memory as this one's reads end, not compete with them.
     if (key + p.division.handover_keys >= key_end) let_next_start();
     stream.await_keys(stage, key == first_key);
@@ -168,8 +172,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       multiply_keys(bands, queries, shared_address(ring.rows[stage][kKeys]));
 #pragma unroll
       for (u32 band = 0; band < kBands; ++band) {
-        bands[band].finish_scores(p, work, &shared.rows[first_row + 16 * band], ring.affines[stage][kKeys],
-                                  key);
+        bands[band].finish_scores<kTeam == 1>(p, work, &shared.rows[first_row + 16 * band],
+                                              ring.affines[stage][kKeys], key);
       }
     }
     stream.await_values(stage);
@@ -187,6 +191,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     bands[band].unload(&shared.states[team][first_row + 16 * band], work.rows - (first_row + 16 * band));
   }
   __syncthreads();
+  if constexpr (kTeam > 1) {
+    if (has_nothing_to_merge(p, work)) {
+      const int count = min(static_cast<int>(work.rows - first_row), static_cast<int>(16 * kBands));
+      return finish_warp<DIM>(p, work, &shared.rows[first_row], &shared.states[0][first_row], count,
+                              1 / Softmax::kBoost);
+    }
+  }
   finish_block<THREADS, DIM>(p, work, shared.rows, [&](u32 row, u32 column) {
     State parts[kTeams], state = State::empty();
 #pragma unroll
@@ -195,7 +206,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       parts[i] = {*reinterpret_cast<const float4*>(stored + column), stored[DIM], stored[DIM + 1]};
     }
     state.absorb(parts);
-    state.scale_sum(value_scale * (Cached::kUnit / Softmax::kBoost));
+    state.scale_sum((kFormat == Format::kFp8 ? shared.value_scales[row] : 1) *
+                    (Cached::kUnit / Softmax::kBoost));
     return state;
   });
 }

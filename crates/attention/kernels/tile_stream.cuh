@@ -39,7 +39,11 @@ class TileStream {
   CacheRow rows[2] = {};
 
  public:
-  static constexpr u32 kStep = kTeams * kTile;
+  // Tokens in a tile, and from one of the team's tiles to its next.
+  static DEVICE u32 tile_tokens(const AttentionParams& p) {
+    return kTile >> (kTeam == 1 ? p.division.bundle_shift : 0);
+  }
+  DEVICE u32 step() const { return kTeams * tile_tokens(p); }
 
   struct FirstPages {
     PageEntry of_stage[kStages];
@@ -50,7 +54,7 @@ class TileStream {
 
   // Looks up the first tiles' pages. It writes nothing, and reads nothing but the page table.
   DEVICE FirstPages aim(const Work& work, u32 first_key, bool report) {
-    request = work.request_index, head = work.kv_head;
+    request = work.request_index, head = work.kv_head + bundle_member(p, own_row());
     token = work.request.start + first_key, end = work.request.start + work.key_end;
     const FirstPages pages = fetch_first_pages();
     locate(pages.of_stage[0], report);
@@ -105,7 +109,9 @@ class TileStream {
 
  private:
   DEVICE u32 own_row() const { return member * kWarpTokens + lane_index() % kWarpTokens; }
-  DEVICE u32 own_token(u32 tiles_ahead) const { return token + tiles_ahead * kStep + own_row(); }
+  DEVICE u32 own_token(u32 tiles_ahead) const {
+    return token + tiles_ahead * step() + (own_row() >> p.division.bundle_shift);
+  }
   DEVICE PageEntry& own_page(u32 stage) const { return ring.pages[stage][member][lane_index()]; }
 
   DEVICE void locate(PageEntry page, bool report) {
@@ -125,7 +131,7 @@ class TileStream {
   DEVICE void copy_values(u32 stage) {
     if (token < end) copy_rows(stage, kValues);
     commit_copies();
-    token += kStep;
+    token += step();
   }
 
   // A lone warp refills before it waits, to keep more bytes in flight. A team makes one barrier serve both.

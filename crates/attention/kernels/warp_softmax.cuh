@@ -43,6 +43,8 @@ struct WarpSoftmax {
   }
 
   // Turns products with the codes of the keys from `first_key` on into scores.
+  // In a bundle, a row ignores the other heads' keys.
+  template <bool kBundles = false>
   DEVICE void finish_scores(const AttentionParams& p, const Work& work, const QueryRow* rows,
                             const Affine* keys, u32 first_key) {
     for_each_half([&](u32 half) {
@@ -52,11 +54,21 @@ struct WarpSoftmax {
         score *= row.factor;
       });
     });
-    if (scores_are_plain(p, work, first_key, kTile)) return;
+    const u32 shift = kBundles ? p.division.bundle_shift : 0;
+    if (shift) {
+      for_each_half([&](u32 half) {
+        const u32 member = kv_head_of(p, rows[row_of_half(half)]) - work.kv_head;
+        for_each_score(half, [&](float& score, u32 key) {
+          score = bundle_member(p, key % 8) == member ? score : -infinity();
+        });
+      });
+    }
+    if (scores_are_plain(p, work, first_key, kTile >> shift)) return;
     for_each_half([&](u32 half) {
       const QueryRow& row = rows[row_of_half(half)];
       for_each_score(half, [&](float& score, u32 key) {
-        score = adjust_score(p, score, first_key + key, work.key_end, row.position, row.slope);
+        if (score != -infinity())
+          score = adjust_score(p, score, first_key + (key >> shift), work.key_end, row.position, row.slope);
       });
     });
   }

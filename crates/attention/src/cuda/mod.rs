@@ -28,6 +28,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             rows: define(kernel, "ROWS"),
             threads: define(kernel, "THREADS"),
             multiprocessors,
+            bundles: kernel.name().starts_with("decode"),
             latent: mla::owns(kernel),
         };
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
@@ -55,7 +56,7 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
             (kernel, share)
         });
         prefix.into_iter().chain(suffixes).try_for_each(|(kernel, plan)| {
-            params.division = plan.division;
+            params.divide(plan.division);
             // SAFETY: as above, and the plan sized the scratch memory for any lengths.
             unsafe { launch(stream, kernel, plan.blocks, &params) }
         })

@@ -24,7 +24,7 @@ impl Divisor {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct AttentionParams {
     pub problem: Attention,
-    pub division: Division,
+    division: Division,
     /// A counter for each split unit.
     pub counters: u64,
     /// A state for each block of a split unit.
@@ -33,7 +33,8 @@ pub(super) struct AttentionParams {
     faults: u64,
     by_page_size: Divisor,
     by_group: Divisor,
-    by_kv_heads: Divisor,
+    by_bundles: Divisor,
+    /// Query heads for each bundle of KV heads.
     group: u32,
     query_tokens: u32,
 }
@@ -49,10 +50,19 @@ impl AttentionParams {
             faults,
             by_page_size: Divisor::new(problem.cache.page_size),
             by_group: Divisor::new(problem.group()),
-            by_kv_heads: Divisor::new(problem.cache.kv_heads),
+            by_bundles: Divisor::new(problem.cache.kv_heads),
             group: problem.group(),
             query_tokens: problem.query_tokens(),
         }
+    }
+
+    pub fn divide(&mut self, division: Division) {
+        if division.bundle_shift != self.division.bundle_shift {
+            self.group = self.problem.group() << division.bundle_shift;
+            self.by_group = Divisor::new(self.group);
+            self.by_bundles = Divisor::new(self.problem.cache.kv_heads >> division.bundle_shift);
+        }
+        self.division = division;
     }
 }
 

@@ -14,6 +14,10 @@ const MOST_SCRATCH_BYTES: u64 = 64 << 20;
 const MOST_FORCED_BYTES: u64 = 1 << 30;
 /// Past two decode blocks' rows, reading each tile once for a wide block wins.
 const MOST_NARROW_ROWS: u64 = 32;
+/// Longer pieces of the cache are read no faster.
+const BUNDLE_BYTES: u32 = 256;
+/// The kernel does less work on 8 rows than on more.
+const BUNDLE_ROWS: u64 = 8;
 /// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
 const INVARIANT_SPARE_BLOCKS: u32 = 128;
 
@@ -59,7 +63,8 @@ pub(super) struct Division {
     pub early_keys: u32,
     /// The next kernel may start when a block has this many keys left.
     pub handover_keys: u32,
-    pub unused: u32,
+    /// A unit has this power of two of neighbouring KV heads.
+    pub bundle_shift: u32,
 }
 
 /// The launches of one pass: `division.requests` requests at a time.
@@ -79,15 +84,17 @@ pub(super) struct Machine {
     pub rows: u32,
     /// Threads in a block, and so the most requests in a launch.
     pub threads: u32,
+    /// Whether the kernel can take a bundle of KV heads as one.
+    pub bundles: bool,
     pub multiprocessors: u32,
     /// Whether it is a latent-attention kernel, whose blocks share the merging of their splits.
     pub latent: bool,
 }
 
 impl Machine {
-    /// The blocks that give each multiprocessor eight warps, which it needs to keep up with memory.
+    /// The blocks that give each multiprocessor at least eight warps, which it needs to keep up with memory.
     fn filling_blocks(self) -> u32 {
-        self.multiprocessors * if self.latent { 1 } else { (256 / self.threads).max(1) }
+        self.multiprocessors * if self.latent { 1 } else { 256u32.div_ceil(self.threads) }
     }
 }
 
@@ -190,7 +197,30 @@ pub(super) fn tensor_core_kernel(
     names.get(dim.div_ceil(64).next_power_of_two().ilog2() as usize).copied()
 }
 
+/// Memory is slow at scattered pieces as short as one head's row, so a block reads several heads' rows together,
+/// if it has query rows to spare and units stay plentiful.
+fn bundle_shift(problem: &Attention, splitting: Splitting, pass: Pass, machine: Machine) -> u32 {
+    if !machine.bundles || splitting.batch_invariant || pass == Pass::Prefix {
+        return 0;
+    }
+    let row_bytes = problem.cache.sides[0].dim * problem.cache.format.bits() / 8;
+    let (kv_heads, rows) = (problem.cache.kv_heads, problem.rows_sharing_keys(pass));
+    let suits = |shift: &u32| {
+        let units = u64::from(problem.requests.batch) * u64::from(kv_heads >> shift);
+        kv_heads.is_multiple_of(1 << shift)
+            && row_bytes << shift <= tune("BUNDLE_BYTES", BUNDLE_BYTES as f32) as u32
+            && rows << shift <= BUNDLE_ROWS
+            && 2 * units >= u64::from(machine.multiprocessors)
+    };
+    (1..=3).take_while(suits).last().unwrap_or(0)
+}
+
 pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machine: Machine) -> Result<Plan> {
+    let bundle_shift = bundle_shift(problem, splitting, pass, machine);
+    // From here on a bundle is one head.
+    let mut bundled = *problem;
+    bundled.cache.kv_heads >>= bundle_shift;
+    let (problem, key_bytes) = (&bundled, problem.key_bytes() << bundle_shift);
     let most_rows = if pass == Pass::Prefix { problem.query_tokens() } else { problem.requests.q_tokens }
         * problem.group();
     // Batch-mates change a ragged call's token count, and the merge ratio must not follow it.
@@ -199,22 +229,21 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
     let state_bytes = u64::from(merged_rows) * problem.state_row_bytes();
     let division = Division {
         pass,
+        bundle_shift,
         requests: problem.requests.batch.min(machine.threads),
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
         least_split_keys: if invariant {
             256
         } else {
-            tune("LEAST", if machine.latent { 64. } else { 128. }) as u32
+            tune("LEAST", if machine.latent { 64. } else { 128. }) as u32 >> bundle_shift
         },
-        merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) }
-            * problem.key_bytes() as f32
+        merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) } * key_bytes as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
         early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
-        early_keys: (tune("EARLY_KB", if machine.latent { 128. } else { 48. }) as u32 * 1024)
-            / problem.key_bytes(),
-        handover_keys: (tune("HAND_KB", 64.) as u32 * 1024) / problem.key_bytes(),
+        early_keys: (tune("EARLY_KB", if machine.latent { 128. } else { 48. }) as u32 * 1024) / key_bytes,
+        handover_keys: (tune("HAND_KB", 64.) as u32 * 1024) / key_bytes,
         ..Division::default()
     };
     if pass == Pass::Prefix {
@@ -241,7 +270,9 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
     let units = problem.most_units(Pass::Prefix, 1, machine.rows) as u32;
     let affordable = (MOST_SCRATCH_BYTES / problem.prefix_state_bytes(1)) as u32;
     let useful = problem.requests.shared_prefix / (4 * division.least_split_keys);
-    let parts = (machine.filling_blocks() / units).min(useful).clamp(1, affordable);
+    let parts = ((machine.filling_blocks() as f32 * tune("PREFIX", 1.)) as u32 / units)
+        .min(useful)
+        .clamp(1, affordable);
     // Its rows are found from the lengths, which must be settled first.
     let division =
         Division { requests: 1, forced_splits: parts, prefix_parts: parts, early_blocks: 0, ..division };
