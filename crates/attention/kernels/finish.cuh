@@ -39,9 +39,9 @@ DEVICE void absorb_stored(State& state, u64 first, u32 stride, u32 count, u32 di
   }
 }
 
-// Merges one row's splits as they arrive. The whole warp takes part: lane i works out split i's share for
-// all.
-DEVICE void gather_splits(State& state, u64 first, u32 stride, u32 splits, u32 dim, u32 column) {
+// Merges one row's stored states; with `await`, as they arrive. The whole warp takes part: lane i works out
+// split i's share for all.
+DEVICE void gather_splits(State& state, u64 first, u32 stride, u32 splits, u32 dim, u32 column, bool await) {
   constexpr u32 kBatch = 16;
   const auto is_set = [](float x) { return __float_as_uint(x) != 0; };
 #pragma unroll 1
@@ -68,7 +68,7 @@ DEVICE void gather_splits(State& state, u64 first, u32 stride, u32 splits, u32 d
       merged.add_sum(sums[i], __shfl_sync(kAllLanes, share, i));
       arrived &= is_set(sums[i].x) & is_set(sums[i].y) & is_set(sums[i].z) & is_set(sums[i].w);
     }
-    if (__all_sync(kAllLanes, arrived))
+    if (__all_sync(kAllLanes, arrived || !await))
       state = merged, left -= count, first += static_cast<u64>(kBatch) * stride;
   }
 }
@@ -151,7 +151,8 @@ DEVICE void finish_block(const AttentionParams& p, const Work& work, const Query
     for (u32 source = splits == 1; source < 1 + has_prefix_states(p, rows[row]); ++source) {
       const u64 first = source ? prefix_row(p, rows[row], 0) : partial_row(p, work.slot, row);
       const u32 stride = (source ? 1 : p.division.slot_rows) * state_row_bytes(p);
-      gather_splits(state, first, stride, source ? p.division.prefix_parts : splits, dim, within);
+      gather_splits(state, first, stride, source ? p.division.prefix_parts : splits, dim, within,
+                    source == 0);
     }
     conclude_row(p, rows[row], column == 0, state);
     if (column < dim) store_four_floats(p.format, output_row(p, rows[row]), column, state.sum);

@@ -118,7 +118,8 @@ DEVICE void finish_whole_row(const AttentionParams& p, const QueryRow row, State
   const u64 lse = p.lse.base ? row_of(p.lse, row.request, row.token, row.head) : 0;
 #pragma unroll
   for (u32 quad = 0; quad < kLaneQuads; ++quad) {
-    states[quad].write(static_cast<Format>(CACHE), out, quad ? 0 : lse, lane_column(quad));
+    states[quad].conclude(quad == 0 && lane_column(quad) == 0 ? lse : 0);
+    store_four_floats(static_cast<Format>(CACHE), out, lane_column(quad), states[quad].sum);
   }
 }
 

@@ -32,7 +32,8 @@ struct ScheduleMemory {
   u32 blocks[kThreads / kWarpSize], slots[kThreads / kWarpSize];
 };
 
-// Each thread looks after one of the launch's requests. Splits are multiples of kTile keys. `memory` and `work` are shared.
+// Each thread looks after one of the launch's requests. Splits are multiples of kTile keys. `memory` and
+// `work` are shared.
 //
 // A block that starts before the previous kernel has ended plans from lengths that may be stale. That plan is
 // a guess, good for warming L2, and is made again unless the lengths turn out to be the same.
@@ -92,8 +93,7 @@ struct Scheduler {
     weight = 0;
 #pragma unroll
     for (u32 warp = 0; warp < kWarps; ++warp) weight += memory.weights[warp];
-    const u32 own_block = blockIdx.x, grid_blocks = gridDim.x,
-              splits = splits_of(request, weight);
+    const u32 own_block = blockIdx.x, grid_blocks = gridDim.x, splits = splits_of(request, weight);
     // Overlapping query bounds can ask for any number; the clamp keeps the sum from wrapping.
     const u32 blocks = min(units_of(request) * splits, grid_blocks + 1), slots = splits > 1 ? blocks : 0;
     u32 block = lanes_running_sum(blocks), slot = lanes_running_sum(slots);

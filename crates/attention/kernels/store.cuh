@@ -9,6 +9,7 @@ struct NewRow {
   u64 source;
   u32 side, head;
   int position;  // negative for no rotation
+  bool wanted = true;
 };
 
 // `stored` is the cache's format, passed apart so that a kernel built for one format has code for that alone.
@@ -31,6 +32,8 @@ DEVICE void store_row(const Cache& cache, Format stored, PageEntry page, u32 pla
       if (measuring) {
 #pragma unroll
         for (u32 i = 0; i < kChunk; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
+      } else if (!row.wanted) {
+        break;
       } else if (!is_good_page(cache, page)) {
         raise_fault(faults, Fault::kPage);
       } else {
@@ -40,7 +43,7 @@ DEVICE void store_row(const Cache& cache, Format stored, PageEntry page, u32 pla
     }
     if (!measuring) return;
     affine = fit_range(stored, -lanes_max(-least), lanes_max(most));
-    if (lane_index() < 2 && is_good_page(cache, page)) {
+    if (lane_index() < 2 && row.wanted && is_good_page(cache, page)) {
       global<float>(target().affine + 4 * lane_index()) = lane_index() ? affine.scale : affine.zero;
     }
   }
@@ -48,12 +51,16 @@ DEVICE void store_row(const Cache& cache, Format stored, PageEntry page, u32 pla
 
 // Stores a query token's own key or value at its position.
 DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request& request, QueryToken owner,
-                          u32 side, u32 head) {
+                          u32 side, u32 head, bool wanted = true) {
   const u32 token = request.start + owner.position;
   const PageEntry page = fetch_page(p, owner.request, token);
 
-  const NewRow row{p.format, row_of(p.new_kv[side], owner.request, owner.token, head), side, head,
-                   side == kKeys ? owner.position : -1};
+  const NewRow row{p.format,
+                   row_of(p.new_kv[side], owner.request, owner.token, head),
+                   side,
+                   head,
+                   side == kKeys ? owner.position : -1,
+                   wanted};
   store_row(p.cache, stored, page, place_in_page(p, token), row, p.rotation, p.faults);
 }
 
@@ -64,19 +71,30 @@ DEVICE u32 first_new_key(const AttentionParams& p, const Work& work) {
 }
 
 // The fused step: a block stores the new tokens among its own keys before it reads them, so it waits for no
-// other. Blocks that share keys store the same bytes.
+// other. Blocks that share keys store the same bytes. If `work` is a `guess` at a request that has since
+// changed, nothing is stored. The last warps go first, as the first have queries to stage.
+template <u32 kThreads>
+DEVICE void start_storing_new_tokens(const AttentionParams& p, Format stored, const Work& work, bool guess) {
+  constexpr u32 kWarps = kThreads / kWarpSize;
+  const Request& request = work.request;
+  const u32 first = first_new_key(p, work), shift = p.division.bundle_shift;
+#pragma unroll 1
+  for (u32 job = kWarps - 1 - uniform_warp_index(); job < 2 * (work.key_end - first) << shift;
+       job += kWarps) {
+    if (p.new_kv[job % 2].base == 0) continue;
+    const RequestBounds planned{request.start, request.start + request.length, request.q_start,
+                                request.q_start + request.q_tokens};
+    const bool stale = guess && fetch_bounds(p.requests, work.request_index) != planned;
+    const int position = first + (job / 2 >> shift);
+    const QueryToken owner{work.request_index, request.q_start + (position - request.position_of(0)),
+                           position};
+    store_own_row(p, stored, request, owner, job % 2, work.kv_head + bundle_member(p, job / 2), !stale);
+  }
+}
+
 template <u32 kThreads>
 DEVICE void store_new_tokens(const AttentionParams& p, Format stored, const Work& work) {
-  const u32 first = first_new_key(p, work);
-  if (first >= work.key_end) return;
-#pragma unroll 1
-  for (u32 job = uniform_warp_index(); job < 2 * (work.key_end - first) << p.division.bundle_shift;
-       job += kThreads / kWarpSize) {
-    const int position = first + (job / 2 >> p.division.bundle_shift);
-    const QueryToken owner{work.request_index,
-                           work.request.q_start + (position - work.request.position_of(0)), position};
-    if (p.new_kv[job % 2].base)
-      store_own_row(p, stored, work.request, owner, job % 2, work.kv_head + bundle_member(p, job / 2));
-  }
+  if (first_new_key(p, work) >= work.key_end) return;
+  start_storing_new_tokens<kThreads>(p, stored, work, false);
   __syncthreads();
 }

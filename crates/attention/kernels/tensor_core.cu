@@ -69,7 +69,12 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
       if (copies_queries) copy_queries<DIM, ROWS / kTeam>(p, work, shared.loop.queries, shared.rows);
     }
     if (!copies_queries) chunk.load();
-    stores ? fetch_again() : stream.start(pages, !guess, fetch_again);
+    if (stores) {
+      fetch_again();
+      start_storing_new_tokens<THREADS>(p, kFormat, work, guess);
+    } else {
+      stream.start(pages, !guess, fetch_again);
+    }
 #pragma unroll 1
     for (u32 next = 0; !copies_queries;) {
       chunk.stage(shared.loop.queries, shared.rows, ROWS);
@@ -81,10 +86,7 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
     wait_for_copies<0>();
     __syncthreads();
   }
-  if (stores) {
-    store_new_tokens<THREADS>(p, kFormat, work);
-    stream.start(pages, true, [] {});
-  }
+  if (stores) stream.start(pages, true, [] {});
   clear_split_state<THREADS>(p, work);
 }
 

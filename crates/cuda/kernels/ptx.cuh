@@ -204,11 +204,15 @@ DEVICE void take_turn() { await_previous(), let_next_start(); }
 
 #if __CUDA_ARCH__ >= 800
 
-// A thread that sees what `add_in_order` made of a counter, by either call, sees all that was written before it.
+// A thread that sees what `add_in_order` made of a counter, by either call, sees all that was written before
+// it.
 
 DEVICE u32 add_in_order(u64 counter, u32 amount) {
   u32 before;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
   return before;
 }
 
