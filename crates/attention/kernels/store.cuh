@@ -55,7 +55,7 @@ DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request
   const u32 token = request.start + owner.position;
   const PageEntry page = fetch_page(p, owner.request, token);
 
-  const NewRow row{p.format,
+  const NewRow row{bits_of(stored) >= 16 ? stored : p.format,
                    row_of(p.new_kv[side], owner.request, owner.token, head),
                    side,
                    head,

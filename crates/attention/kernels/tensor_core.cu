@@ -58,22 +58,20 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
     pages = stream.aim(work, work.key_begin + team * Stream::tile_tokens(p), !guess);
     chunk.aim(work, threadIdx.x);
     stores = kTeam == 1 && first_new_key(p, work) < work.key_end;
-    if (guess) scheduler.prefetch(), await_previous();
+    if (guess) stream.prefetch(), await_previous();
 
     RequestBounds bounds_now{};
     Stream::FirstPages pages_now{};
-    const auto fetch_again = [&] {
-      if (guess) bounds_now = scheduler.fetch(), pages_now = stream.fetch_first_pages();
-    };
+    // Loads return in order, so these go before the copies.
+    if (guess) bounds_now = scheduler.fetch(), pages_now = stream.fetch_first_pages();
     if constexpr (kTeam > 1) {
       if (copies_queries) copy_queries<DIM, ROWS / kTeam>(p, work, shared.loop.queries, shared.rows);
     }
     if (!copies_queries) chunk.load();
     if (stores) {
-      fetch_again();
       start_storing_new_tokens<THREADS>(p, kFormat, work, guess);
     } else {
-      stream.start(pages, !guess, fetch_again);
+      stream.start(pages, !guess);
     }
 #pragma unroll 1
     for (u32 next = 0; !copies_queries;) {
@@ -86,7 +84,7 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
     wait_for_copies<0>();
     __syncthreads();
   }
-  if (stores) stream.start(pages, true, [] {});
+  if (stores) stream.start(pages, true);
   clear_split_state<THREADS>(p, work);
 }
 

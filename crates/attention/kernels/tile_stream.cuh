@@ -71,6 +71,19 @@ class TileStream {
     return pages;
   }
 
+  // Asks L2 for the first tile.
+  DEVICE void prefetch() const {
+    if (token >= end) return;
+#pragma unroll
+    for (u32 side = 0; side < 2; ++side) {
+#pragma unroll
+      for (u32 line = 0; line < kRowBytes; line += 128 * kWarpSize / kWarpTokens) {
+        const u32 offset = line + lane_index() / kWarpTokens * 128;
+        if (offset < p.cache.sides[side].dim * bits_of(kFormat) / 8) prefetch_line(rows[side].data + offset);
+      }
+    }
+  }
+
   // Whether page numbers that were a guess are not those in the table `now`, or have a fault to report.
   DEVICE bool are_stale(const FirstPages& guess, const FirstPages& now) const {
     bool stale = false;
@@ -82,15 +95,14 @@ class TileStream {
     return stale;
   }
 
-  // Fills the ring. `meanwhile` runs once the first keys have been asked for.
-  template <typename Meanwhile>
-  DEVICE void start(const FirstPages& pages, bool report, Meanwhile meanwhile) {
+  // Fills the ring.
+  DEVICE void start(const FirstPages& pages, bool report) {
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
       own_page(stage) = pages.of_stage[stage];
       if (stage > 0) locate(pages.of_stage[stage], report);
       copy_keys(stage);
-      if (stage == 0) meanwhile();
+
       copy_values(stage);
     }
   }

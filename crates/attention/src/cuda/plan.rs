@@ -233,11 +233,7 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         requests: problem.requests.batch.min(machine.threads),
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
-        least_split_keys: if invariant {
-            256
-        } else {
-            tune("LEAST", if machine.latent { 64. } else { 128. }) as u32 >> bundle_shift
-        },
+        least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 >> bundle_shift },
         merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) } * key_bytes as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
