@@ -1,6 +1,7 @@
 //! The kernel lists, `crates/*/kernels/kernels.toml`, and the sources that they name.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -87,13 +88,13 @@ fn gather(source: &str, search: &[PathBuf]) -> Result<BTreeMap<String, String>> 
     let mut sources = BTreeMap::new();
     let mut pending = vec![(source.to_owned(), search[0].join(source))];
     while let Some((name, path)) = pending.pop() {
-        if !sources.contains_key(&name) {
+        if let Entry::Vacant(slot) = sources.entry(name) {
             let text = files::read_text(&path)?;
             pending.extend(include.captures_iter(&text).filter_map(|line| {
                 let path = search.iter().map(|folder| folder.join(&line[1])).find(|path| path.is_file())?;
                 Some((line[1].to_owned(), path))
             }));
-            sources.insert(name, text);
+            slot.insert(text);
         }
     }
     Ok(sources)
