@@ -35,7 +35,7 @@ class QueryChunk {
     rotate(format(), source, column, columns, p.rotation, source ? row.position : -1, x);
     if constexpr (Cached::kParts > 1) fit_f16(x);
     if (index >= count) return;
-    // Elements kParts apart are neighbours once staged.
+      // Elements kParts apart are neighbours once staged.
 #pragma unroll
     for (u32 pair = 0; pair < kChunk / 2; ++pair) {
       const u32 part = pair % Cached::kParts, i = pair / Cached::kParts * 2 * Cached::kParts + part;

@@ -38,6 +38,10 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Where shared memory holds only one block, that block may as well have all of the registers.
+constexpr bool kLittleSharedMemory = (__CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900) || __CUDA_ARCH__ >= 1200;
+constexpr u32 kResident = kLittleSharedMemory && SHARED_BYTES > 49 * 1024 ? 1 : RESIDENT;
+
 // Plans the block's work, stages its queries and starts its stream.
 //
 // A small call is a chain of trips to memory, so a guessed plan is acted on as soon as the previous kernel
@@ -143,7 +147,7 @@ DEVICE void multiply_values(Softmax (&bands)[kBands], u32 values) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, kResident)
     KERNEL_NAME(KERNEL_PARAMS(AttentionParams) p) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);

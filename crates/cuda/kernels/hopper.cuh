@@ -106,16 +106,15 @@ DEVICE void await_products(float (&result)[kTiles][4]) {
 // c (64 x 32) = a (64 x 16) . the transpose of b (32 x 16), plus c if `kAdd`.
 template <bool kBf16, bool kAdd>
 DEVICE void product_64x32_transposed(float (&c)[4][4], const u32 (&a)[4], SharedOperand b) {
-  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0",
-          FOUR_TILES_OF(c, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()),
-          "n"(kAdd ? 1 : 0))
+  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0", FOUR_TILES_OF(c, 0)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(kAdd ? 1 : 0))
 }
 
 // c (64 x 32) += a (64 x 16) . the transpose of b (32 x 16).
 template <bool kBf16>
 DEVICE void product_64x32_transposed(float (&c)[4][4], SharedOperand a, SharedOperand b) {
-  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, %16, %17, 1, 1, 1, 0, 0",
-          FOUR_TILES_OF(c, 0) : "l"(a.descriptor()), "l"(b.descriptor()))
+  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, %16, %17, 1, 1, 1, 0, 0", FOUR_TILES_OF(c, 0)
+          : "l"(a.descriptor()), "l"(b.descriptor()))
 }
 
 // c (64 x 128, in 16 tiles) += a (64 x 16) . b (16 x 128, in two panels).
@@ -127,8 +126,8 @@ DEVICE void product_64x128(float (*c)[4], const u32 (&a)[4], SharedOperand b) {
           ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
           "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1",
-          FOUR_TILES_OF(c, 0), FOUR_TILES_OF(c, 4), FOUR_TILES_OF(c, 8), FOUR_TILES_OF(c, 12) : "r"(a[0]),
-          "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
+          FOUR_TILES_OF(c, 0), FOUR_TILES_OF(c, 4), FOUR_TILES_OF(c, 8), FOUR_TILES_OF(c, 12)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
 }
 
 #undef PRODUCT

@@ -6,23 +6,25 @@ mod faults;
 mod mla;
 mod params;
 mod plan;
+mod select;
+mod sizes;
+#[cfg(test)]
+mod tests;
 
 pub use faults::check_faults;
-use params::{AppendParams, AttentionParams, INTERFACE};
+use params::{AppendParams, AttentionParams};
 use plan::{Machine, Pass, Plan};
-use warpcell_core::{Error, Result};
+use select::{attention_kernel, define, required_kernel};
+use warpcell_core::Result;
 use warpcell_cuda::{Kernel, Launch, Scratch, Stream};
 
 use crate::problem::{Append, Attention, Merge, Plane, Splitting};
-
-/// A block stores its own new tokens only while they are few: blocks that share keys each store them all.
-const MOST_FUSED_ROWS: u64 = 32;
 
 /// # Safety
 /// `problem` must come from validation, on the stream's device.
 pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: Splitting) -> Result<()> {
     let prepare = |pass| -> Result<(&Kernel, Plan)> {
-        let kernel = attention_kernel(stream, problem, splitting, pass)?;
+        let kernel = attention_kernel(stream.gpu(), problem, splitting, pass)?;
         let multiprocessors = stream.gpu().properties().multiprocessors;
         let machine = Machine {
             rows: define(kernel, "ROWS"),
@@ -33,12 +35,12 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
         };
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
     };
-    let prefix = problem.shares_prefix(splitting).then(|| prepare(Pass::Prefix)).transpose()?;
+    let prefix = plan::shares_prefix(problem, splitting).then(|| prepare(Pass::Prefix)).transpose()?;
     let (kernel, mut plan) = prepare(if prefix.is_some() { Pass::Suffix } else { Pass::Whole })?;
     plan.division.prefix_parts = prefix.map_or(0, |(_, prefix)| prefix.division.prefix_parts);
 
     let mut params = AttentionParams::new(problem, stream.gpu().fault_address()?);
-    let store_first = problem.new_kv[0].base != 0 && problem.rows_sharing_keys(Pass::Whole) > MOST_FUSED_ROWS;
+    let store_first = plan::stores_first(problem);
     let mut run = |scratch: Scratch| {
         if store_first {
             let rows = 2 * u64::from(problem.query_tokens() * problem.cache.kv_heads);
@@ -83,40 +85,12 @@ pub(crate) unsafe fn merge(stream: Stream, problem: &Merge) -> Result<()> {
     unsafe { launch_by_rows(stream, "merge_states", (problem.rows * problem.heads).into(), problem) }
 }
 
-fn attention_kernel(
-    stream: Stream,
-    problem: &Attention,
-    splitting: Splitting,
-    pass: Pass,
-) -> Result<&'static Kernel> {
-    if let Some(kernel) = mla::kernel(stream.gpu(), problem, splitting, pass)? {
-        return Ok(kernel);
-    }
-    if let Some(name) = plan::tensor_core_kernel(problem, splitting, pass)
-        && let Some(kernel) = stream.gpu().kernel(name, INTERFACE)?
-    {
-        return Ok(kernel);
-    }
-    required_kernel(stream, plan::PORTABLE)
-}
-
-fn required_kernel(stream: Stream, name: &str) -> Result<&'static Kernel> {
-    let kernel = stream.gpu().kernel(name, INTERFACE)?;
-    kernel.ok_or_else(|| {
-        Error::Unavailable(format!("the cell's pack has no kernel {name}: build the cell again"))
-    })
-}
-
-fn define(kernel: &Kernel, key: &str) -> u32 {
-    kernel.define(key).unwrap_or(0) as u32
-}
-
 /// Launches a kernel that gives each row a warp.
 ///
 /// # Safety
 /// As for [`Stream::launch`].
 unsafe fn launch_by_rows<P: Copy>(stream: Stream, name: &str, rows: u64, params: &P) -> Result<()> {
-    let kernel = required_kernel(stream, name)?;
+    let kernel = required_kernel(stream.gpu(), name)?;
     let blocks = rows.div_ceil((define(kernel, "THREADS") / 32).into()) as u32;
     // SAFETY: passed on to the caller.
     unsafe { launch(stream, kernel, blocks, params) }

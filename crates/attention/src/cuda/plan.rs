@@ -1,27 +1,26 @@
-//! Chooses a kernel and sizes its launches from shapes alone. Lengths stay on the device, where
+//! Sizes a kernel's launches from shapes alone. Lengths stay on the device, where
 //! `kernels/schedule.cuh` divides the work within the bounds that are set here.
 
 use warpcell_core::{Result, require};
 
 use super::mla;
-use crate::problem::{Attention, Format, Plane, Splitting};
+use super::select::MOST_NARROW_ROWS;
+use crate::problem::{Attention, Splitting};
 
-/// As `kStateExtraFloats`.
-const STATE_EXTRA_FLOATS: u64 = 4;
 /// A launch takes fewer requests, and a shared prefix is read by each request, rather than need more scratch.
 const MOST_SCRATCH_BYTES: u64 = 64 << 20;
 /// Past this, one request's forced splits are refused.
 const MOST_FORCED_BYTES: u64 = 1 << 30;
-/// Past two decode blocks' rows, reading each tile once for a wide block wins.
-const MOST_NARROW_ROWS: u64 = 32;
 /// Longer pieces of the cache are read no faster.
 const BUNDLE_BYTES: u32 = 256;
-/// The kernel does less work on 8 rows than on more.
-const BUNDLE_ROWS: u64 = 8;
+/// Half of a decode block's warps have a tile of a split this long.
+const LEAST_SPLIT_KEYS: u32 = 64;
+/// A block reads this much in the time that the next kernel takes to start and plan.
+const HANDOVER_BYTES: u32 = 64 << 10;
+/// Past this many tokens in all, one ragged request could have too many to store in the attention kernel.
+const MOST_RAGGED_FUSED_TOKENS: u32 = 256;
 /// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
 const INVARIANT_SPARE_BLOCKS: u32 = 128;
-
-pub(super) const PORTABLE: &str = "attention_portable";
 
 pub(super) fn tune(name: &str, default: f32) -> f32 {
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
@@ -98,107 +97,25 @@ impl Machine {
     }
 }
 
-impl Attention {
-    /// Query heads for each KV head.
-    pub(super) fn group(&self) -> u32 {
-        self.heads / self.cache.kv_heads
-    }
-
-    pub(super) fn query_tokens(&self) -> u32 {
-        if self.is_ragged() { self.requests.q_tokens } else { self.requests.q_tokens * self.requests.batch }
-    }
-
-    fn is_ragged(&self) -> bool {
-        self.requests.cu_q_lens != 0
-    }
-
-    /// Query rows that share a KV head in a pass; for ragged queries, the mean.
-    pub(super) fn rows_sharing_keys(&self, pass: Pass) -> u64 {
-        let requests = if pass == Pass::Prefix { 1 } else { self.requests.batch };
-        u64::from(self.query_tokens() * self.group()).div_ceil(requests.into())
-    }
-
-    fn state_row_bytes(&self) -> u64 {
-        4 * (u64::from(self.cache.sides[1].dim) + STATE_EXTRA_FLOATS)
-    }
-
-    pub(super) fn prefix_state_bytes(&self, parts: u32) -> u64 {
-        u64::from(self.query_tokens() * self.heads) * u64::from(parts) * self.state_row_bytes()
-    }
-
-    /// Bytes of the cache for one token and head.
-    fn key_bytes(&self) -> u32 {
-        let [keys, values] = self.cache.sides.map(|side| side.dim);
-        (keys + values * (1 - self.cache.v_in_k)) * self.cache.format.bits() / 8
-    }
-
-    /// Whether the cache can be copied in 16-byte pieces, and its scales in 8-byte ones.
-    pub(super) fn has_aligned_cache(&self) -> bool {
-        let aligned =
-            |plane: Plane, bytes| (plane.base | plane.outer | plane.token | plane.head).is_multiple_of(bytes);
-        let format = self.cache.format;
-        self.cache.sides.iter().all(|side| {
-            aligned(side.data, 16)
-                && (side.dim * format.bits()).is_multiple_of(128)
-                && (!format.is_integer() || aligned(side.scales, 8))
-        })
-    }
-
-    /// Whether a pass over the shared prefix is right for this call, and worth its scratch memory.
-    pub(super) fn shares_prefix(&self, splitting: Splitting) -> bool {
-        self.requests.shared_prefix > 0
-            && self.requests.batch > 1
-            && self.scoring.window >= self.requests.capacity
-            && !splitting.batch_invariant
-            && self.prefix_state_bytes(1) <= MOST_SCRATCH_BYTES
-    }
-
-    /// At least the units in `requests` requests: KV heads times blocks of query rows.
-    fn most_units(&self, pass: Pass, requests: u32, rows: u32) -> u64 {
-        let blocks_for = |tokens: u32| u64::from((tokens * self.group()).div_ceil(rows));
-        let (tokens, requests) = (self.requests.q_tokens, u64::from(requests));
-        let row_blocks = match pass {
-            Pass::Prefix => blocks_for(self.query_tokens()),
-            _ if self.is_ragged() => {
-                (blocks_for(tokens) + requests - 1).min(u64::from(tokens) * blocks_for(1))
-            }
-            _ => blocks_for(tokens) * requests,
-        };
-        row_blocks * u64::from(self.cache.kv_heads)
-    }
+/// Whether a pass over the shared prefix is right for this call, and worth its scratch memory.
+pub(super) fn shares_prefix(problem: &Attention, splitting: Splitting) -> bool {
+    problem.requests.shared_prefix > 0
+        && problem.requests.batch > 1
+        && problem.scoring.window >= problem.requests.capacity
+        && !splitting.batch_invariant
+        && problem.prefix_state_bytes(1) <= MOST_SCRATCH_BYTES
 }
 
-/// The tensor-core kernel that suits a pass, if one does. A pack for a GPU before SM 80 will not have it.
-pub(super) fn tensor_core_kernel(
-    problem: &Attention,
-    splitting: Splitting,
-    pass: Pass,
-) -> Option<&'static str> {
-    macro_rules! by_size {
-        ($family:literal) => {
-            [concat!($family, "_d64"), concat!($family, "_d128"), concat!($family, "_d256")]
-        };
-    }
-    if problem.format == Format::F32 || !problem.has_aligned_cache() {
-        return None;
-    }
-    let wide = !splitting.batch_invariant && problem.rows_sharing_keys(pass) > MOST_NARROW_ROWS;
-    let names = match (problem.cache.format, wide) {
-        (Format::F32, _) => return None,
-        (Format::F16, false) => by_size!("decode_f16"),
-        (Format::F16, true) => by_size!("wide_f16"),
-        (Format::Bf16, false) => by_size!("decode_bf16"),
-        (Format::Bf16, true) => by_size!("wide_bf16"),
-        (Format::Fp8, _) => by_size!("decode_fp8"),
-        (Format::Int8, _) => by_size!("decode_int8"),
-        (Format::Int4, _) => by_size!("decode_int4"),
-    };
-    let dim = problem.cache.sides[0].dim.max(problem.cache.sides[1].dim);
-    names.get(dim.div_ceil(64).next_power_of_two().ilog2() as usize).copied()
+/// Whether a fused step needs a launch of its own to store its tokens. Blocks that share keys each store all of the
+/// new ones among them, which suits only a few. One ragged request may have all of the call's tokens.
+pub(super) fn stores_first(problem: &Attention) -> bool {
+    let many_ragged =
+        problem.is_ragged() && problem.query_tokens() > MOST_RAGGED_FUSED_TOKENS.max(problem.requests.batch);
+    problem.new_kv[0].base != 0 && (problem.rows_sharing_keys(Pass::Whole) > MOST_NARROW_ROWS || many_ragged)
 }
 
-/// Memory is slow at scattered pieces as short as one head's row, so a block reads several heads' rows together,
-/// if it has query rows to spare and units stay plentiful.
+/// A block takes several KV heads at once if it has query rows to spare and units stay plentiful. Memory is slow at
+/// scattered pieces as short as a quantised row, and fewer blocks spend less time starting and ending.
 fn bundle_shift(problem: &Attention, splitting: Splitting, pass: Pass, machine: Machine) -> u32 {
     if !machine.bundles || splitting.batch_invariant || pass == Pass::Prefix {
         return 0;
@@ -207,10 +124,12 @@ fn bundle_shift(problem: &Attention, splitting: Splitting, pass: Pass, machine: 
     let (kv_heads, rows) = (problem.cache.kv_heads, problem.rows_sharing_keys(pass));
     let suits = |shift: &u32| {
         let units = u64::from(problem.requests.batch) * u64::from(kv_heads >> shift);
-        kv_heads.is_multiple_of(1 << shift)
-            && row_bytes << shift <= tune("BUNDLE_BYTES", BUNDLE_BYTES as f32) as u32
-            && rows << shift <= BUNDLE_ROWS
-            && 2 * units >= u64::from(machine.multiprocessors)
+        // How many times the units half fill the GPU; 128 count as filling 132 multiprocessors.
+        let halves = 2 * units / u64::from(machine.multiprocessors - machine.multiprocessors / 16);
+        // A second 8 rows cost arithmetic, which only a 16-bit cache can spare.
+        let most_rows = if halves >= 8 && problem.cache.format.bits() == 16 { 16 } else { 8 };
+        let least_halves = if row_bytes << shift <= BUNDLE_BYTES { 1 } else { 4 };
+        kv_heads.is_multiple_of(1 << shift) && rows << shift <= most_rows && halves >= least_halves
     };
     (1..=3).take_while(suits).last().unwrap_or(0)
 }
@@ -233,13 +152,13 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         requests: problem.requests.batch.min(machine.threads),
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
-        least_split_keys: if invariant { 256 } else { tune("LEAST", 64.) as u32 >> bundle_shift },
-        merge_ratio: if machine.latent { mla::merge_speed() } else { tune("MERGE", 1.) } * key_bytes as f32
+        least_split_keys: if invariant { 4 * LEAST_SPLIT_KEYS } else { LEAST_SPLIT_KEYS >> bundle_shift },
+        merge_ratio: if machine.latent { mla::merge_speed() } else { 1. } * key_bytes as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
-        early_blocks: (machine.multiprocessors as f32 * tune("EARLY_BLOCKS", 1.)) as u32,
-        early_keys: (tune("EARLY_KB", if machine.latent { 128. } else { 48. }) as u32 * 1024) / key_bytes,
-        handover_keys: (tune("HAND_KB", 64.) as u32 * 1024) / key_bytes,
+        early_blocks: machine.multiprocessors,
+        early_keys: HANDOVER_BYTES / key_bytes,
+        handover_keys: HANDOVER_BYTES / key_bytes,
         ..Division::default()
     };
     if pass == Pass::Prefix {
@@ -266,9 +185,7 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
     let units = problem.most_units(Pass::Prefix, 1, machine.rows) as u32;
     let affordable = (MOST_SCRATCH_BYTES / problem.prefix_state_bytes(1)) as u32;
     let useful = problem.requests.shared_prefix / (4 * division.least_split_keys);
-    let parts = ((machine.filling_blocks() as f32 * tune("PREFIX", 1.)) as u32 / units)
-        .min(useful)
-        .clamp(1, affordable);
+    let parts = (machine.filling_blocks() / units).min(useful).clamp(1, affordable);
     // Its rows are found from the lengths, which must be settled first.
     let division =
         Division { requests: 1, forced_splits: parts, prefix_parts: parts, early_blocks: 0, ..division };
@@ -276,20 +193,23 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
 }
 
 /// Units of equal length get `1 + spare / units` splits each.
-fn spare_blocks(units: u64, filling: u64) -> u64 {
+fn spare_blocks(units: u64, machine: Machine) -> u64 {
+    let filling = u64::from(machine.filling_blocks());
     if 2 * units <= filling {
         return filling - units;
     }
     // The fewest splits that keep the multiprocessors evenly loaded, as kernels bound by arithmetic need.
     let is_even = |splits: &u64| 100 * units * splits >= 85 * (units * splits).next_multiple_of(filling);
-    let splits = (1..4).find(is_even).unwrap_or(4);
+    // A wide block's state is too large to be worth splitting for that.
+    let splits =
+        if u64::from(machine.rows) > MOST_NARROW_ROWS { 1 } else { (1..4).find(is_even).unwrap_or(4) };
     // Blocks short of one more split go unused then, but let a ragged batch divide its longest units.
     units * (splits - 1) + (units - 1).min(2 * filling)
 }
 
 fn size_launch(problem: &Attention, mut division: Division, machine: Machine) -> Plan {
     let units = problem.most_units(division.pass, division.requests, machine.rows);
-
+    let slot_bytes = u64::from(division.slot_rows) * problem.state_row_bytes();
     let (spare, most_splits) = if division.forced_splits > 0 {
         (units * u64::from(division.forced_splits - 1), division.forced_splits)
     } else {
@@ -303,7 +223,7 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
         } else if machine.latent {
             (mla::spare_blocks(units, machine.multiprocessors.into()), 1)
         } else {
-            (spare_blocks(units, machine.filling_blocks().into()), 1)
+            (spare_blocks(units, machine).min(MOST_SCRATCH_BYTES / (2 * slot_bytes)), 1)
         };
         division.spare_blocks = each as u32;
         (each * u64::from(shares), most_splits)
@@ -311,6 +231,6 @@ fn size_launch(problem: &Attention, mut division: Division, machine: Machine) ->
     let spare = spare.min(units * u64::from(most_splits - 1));
     // Each split unit has at least one spare block.
     let slots = spare + spare.min(units);
-    let partial_bytes = slots * u64::from(division.slot_rows) * problem.state_row_bytes();
+    let partial_bytes = slots * slot_bytes;
     Plan { division, blocks: (units + spare) as u32, slots, partial_bytes }
 }

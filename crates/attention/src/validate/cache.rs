@@ -97,17 +97,15 @@ impl<'t, 'a> Arguments<'t, 'a> {
                 side.scales = plane(pairs, axes);
             }
             _ if format.is_integer() => {
-                let reason = format!(
-                    "a {} cache needs a tensor of (zero, scale) for each token and head",
-                    data.dtype()
-                );
+                let reason =
+                    format!("{} caches need a tensor of (zero, scale) for each token and head", data.dtype());
                 return Err(Error::argument(role.scale, reason));
             }
             None => {}
             Some(_) if format != Format::Fp8 => {
                 return Err(Error::argument(
                     role.scale,
-                    format!("is given, but a {} cache has no scales", data.dtype()),
+                    format!("is given, but {} caches have no scales", data.dtype()),
                 ));
             }
             Some(&Scale::Constant(scale)) => {
