@@ -28,6 +28,8 @@ struct Family {
     #[serde(default)]
     tuned: bool,
     #[serde(default)]
+    spill_bytes: u64,
+    #[serde(default)]
     probe: bool,
     kernels: BTreeMap<String, BTreeMap<String, i64>>,
 }
@@ -41,7 +43,8 @@ pub struct Kernel {
     /// Each file's text, by the name that includes it.
     pub sources: BTreeMap<String, String>,
     pub interface: u64,
-    pub tuned: bool,
+    /// The most that a release build may spill, if the kernel is tuned.
+    pub spill_limit: Option<u64>,
     pub probe: bool,
 }
 
@@ -57,7 +60,7 @@ pub fn for_target(root: &Path, sm: u32, target: &str) -> Result<Vec<Kernel>> {
         let header = folder.join("interface.h");
         let interface =
             warpcell_pack::interface_hash(&if header.exists() { files::read(&header)? } else { vec![] });
-        for Family { source, min_sm, only, tuned, probe, kernels: variants } in
+        for Family { source, min_sm, only, tuned, spill_bytes, probe, kernels: variants } in
             files::read_toml::<List>(&path)?.family
         {
             if sm < min_sm || only.is_some_and(|only| only != target) {
@@ -75,7 +78,8 @@ pub fn for_target(root: &Path, sm: u32, target: &str) -> Result<Vec<Kernel>> {
                     path.display()
                 );
                 let (source, sources) = (source.clone(), sources.clone());
-                kernels.push(Kernel { name, defines, source, sources, interface, tuned, probe });
+                let spill_limit = tuned.then_some(spill_bytes);
+                kernels.push(Kernel { name, defines, source, sources, interface, spill_limit, probe });
             }
         }
     }

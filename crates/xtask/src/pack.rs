@@ -187,7 +187,7 @@ fn check_resources(kernels: &[Kernel], folders: &[PathBuf], print: bool, debug: 
         if print {
             println!("{name:width$} {registers:9} {spill:5} {stack:5} {}", folder.display());
         }
-        if kernel.tuned && spill > 0 {
+        if kernel.spill_limit.is_some_and(|limit| spill > limit) {
             spills.push(format!("{name} spills {spill} bytes at {registers} registers"));
         }
     }
