@@ -28,62 +28,75 @@ struct Panels {
 using Tile = Panels<TILE>;
 using Queries = Panels<ROWS>;
 
-// Copies tiles from the cache, with eight of the block's first threads to a token. Tokens past the end are
-// zeros, so that no garbage meets a zero weight. Each tile is one group of copies, which also brings the
-// pages of its stage's next tile.
+// Copies tiles from the cache, each as one group of copies, with eight of the block's first threads to a
+// token. Tokens past the end are zeros, so that no garbage meets a zero weight. Those eight threads each find
+// their token of one of the next eight tiles.
 class TileLoader {
+  static constexpr u32 kRound = kLinePieces;
+  static_assert(STAGES <= kRound, "a round's pages must have arrived by the end of the round before");
+
  public:
   static constexpr u32 kThreads = TILE * kLinePieces;
-  using Pages = PageEntry[TILE][STAGES];
-  static_assert(STAGES <= kLinePieces);
+  using Pages = PageEntry[kThreads];
 
-  DEVICE TileLoader(const AttentionParams& p, const Work& work, const Tile* ring, Pages& pages)
+  DEVICE TileLoader(const AttentionParams& p, const Work& work, const Tile* ring, Pages& pages, u32 tiles)
       : p(p),
         work(work),
-        pages(pages[own_row()]),
-        end(work.request.start + work.key_end),
-        target(shared_address(ring) + Tile::offset(own_row(), own_piece())),
-        token(work.request.start + work.key_begin + own_row()) {}
+        pages(pages),
+        tiles(tiles),
+        target(shared_address(ring) + Tile::offset(own_row(), own_piece())) {}
 
-  // Looks up the first tiles' pages, and calls `meanwhile` while they are on their way.
+  // Looks up the first round's pages, and calls `meanwhile` while they are on their way.
   template <typename Meanwhile>
   DEVICE void prepare(Meanwhile meanwhile) {
-    const u32 stage = own_piece(), wanted = token + stage * TILE;
+    const u32 key = own_key();
     const PageEntry page =
-        stage < STAGES && wanted < end ? fetch_page(p, work.request_index, wanted) : PageEntry{};
+        key < work.key_end ? fetch_page(p, work.request_index, work.request.start + key) : PageEntry{};
     meanwhile();
-    if (stage < STAGES) pages[stage] = page;
-    __syncwarp();
+    pages[threadIdx.x] = page;
   }
 
   DEVICE void refill(u32 stage) {
-    if (token - own_row() < end) {
-      CacheRow rows[2];
-      locate_token(p, pages[stage], token, work.kv_head, token < end, 0, rows);
-      const u64 row = rows[kKeys].data;
+    if (tile < tiles) {
+      if (__builtin_expect(tile % kRound == 0, 0)) locate_round();
+      const u64 row = __shfl_sync(kAllLanes, located, tile % kRound, kRound);
 #pragma unroll
       for (u32 panel = 0; panel < kPanels; ++panel) {
         copy_16_async(target + stage * sizeof(Tile) + panel * Tile::kPanelBytes,
                       row + own_piece() * 16 + panel * kLineBytes, row != 0);
       }
-      __syncwarp();
-      const u32 later = token + STAGES * TILE;
-      if (own_piece() == 0 && later < end) copy_page_async(p, work.request_index, later, pages[stage]);
     }
     commit_copies();
-    token += TILE;
+    ++tile;
   }
 
  private:
   static DEVICE u32 own_row() { return threadIdx.x / kLinePieces; }
   static DEVICE u32 own_piece() { return threadIdx.x % kLinePieces; }
+  DEVICE u32 own_key() const { return work.key_begin + (tile + own_piece()) * TILE + own_row(); }
+
+  // Also starts to fetch the next round's page.
+  DEVICE void locate_round() {
+    const u32 key = own_key(), later = key + kRound * TILE;
+    CacheRow rows[2];
+    locate_token(p, pages[threadIdx.x], work.request.start + key, work.kv_head, key < work.key_end, 0, rows);
+    located = rows[kKeys].data;
+    if (later < work.key_end)
+      copy_page_async(p, work.request_index, work.request.start + later, pages[threadIdx.x]);
+  }
 
   const AttentionParams& p;
   const Work& work;
-  PageEntry* pages;
-  const u32 end, target;
-  u32 token;
+  Pages& pages;
+  const u32 tiles, target;
+  u32 tile = 0;
+  u64 located = 0;
 };
+
+// The shuffle shows the compiler that a loop over them is the same for the whole warp.
+DEVICE u32 count_tiles(const Work& work) {
+  return __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0);
+}
 
 // Starts to stage the block's queries, as one group of copies, and describes their rows. Only the panels that
 // are rotated, or not aligned, go through registers.
@@ -92,7 +105,8 @@ DEVICE void stage_queries(const AttentionParams& p, const Work& work, Queries& q
                           u32 thread) {
 #pragma unroll 1
   for (u32 index = thread / kLinePieces; index < ROWS; index += kThreads / kLinePieces) {
-    const QueryRow row = describe_row(p, work, index, 1);
+    QueryRow row = describe_row(p, work, index, 1);
+    row.factor = 1;  // `set_scores` applies it
     const u64 source = row_of(p.q, row.request, row.token, row.head);
     const u32 piece = thread % kLinePieces;
     u8* target = &queries.bytes[Queries::offset(index, piece)];
@@ -122,43 +136,48 @@ DEVICE void load_query_fragment(u32 (&fragment)[4], const Queries& queries, u32 
                               Queries::offset(first_row + lane_index() % 16, 2 * step + lane_index() / 16));
 }
 
-// Weighs a tile of plain scores against the peaks so far, which nearly always serve. If a weight is too
-// large, as all are before there is a peak, it changes nothing but `weights` and returns false.
 template <typename Softmax>
-DEVICE bool weigh_at_same_peaks(const AttentionParams& p, Softmax& softmax) {
-  // Times the boost, this still fits an f16.
-  constexpr float kMost = 32;
-  const float factor = p.scoring.scale * kLog2E;
-  float sums[2] = {-0.0f, -0.0f};
+DEVICE void set_scores(const AttentionParams& p, Softmax& softmax, const float (&products)[TILE / 8][4]) {
 #pragma unroll
-  for (u32 group = 0; group < TILE / 8; ++group) {
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      // The product is rounded as it was for the peak, so that equal scores get equal weights.
-      const auto weight = [&](u32 i) {
-        return exp2_fast(__fmul_rn(softmax.scores[group][2 * half + i], factor) - softmax.peak[half]);
-      };
-      const float low = weight(0), high = weight(1);
-      sums[half] += low + high;
-      softmax.weights[group / 2][group % 2 * 2 + half] =
-          narrow_pair(kFormat, low * Softmax::kBoost, high * Softmax::kBoost);
-    }
-  }
-  if (!__all_sync(kAllLanes, sums[0] <= kMost && sums[1] <= kMost)) return false;
-  softmax.weight[0] += sums[0], softmax.weight[1] += sums[1];
-  return true;
+  for (u32 i = 0; i < TILE / 2; ++i)
+    softmax.scores[i / 4][i % 4] = __fmul_rn(products[i / 4][i % 4], p.scoring.scale * kLog2E);
 }
 
-// Turns the products with the keys from `key` on into weights. Gives the factors by which the two halves'
-// sums shrink.
+// Turns a tile's scores into weights, in steps that can go between other work. It bets that they are plain
+// and that the peaks so far will serve, as they nearly always do.
 template <typename Softmax>
-DEVICE float2 weigh_tile(const AttentionParams& p, const Work& work, const QueryRow* rows, u32 key,
-                         Softmax& softmax) {
-  if (__builtin_expect(scores_are_plain(p, work, key, TILE) && weigh_at_same_peaks(p, softmax), 1))
-    return {1, 1};
-  const float2 before{softmax.peak[0], softmax.peak[1]};
-  softmax.finish_scores(p, work, rows, nullptr, key);
-  softmax.weigh(nullptr);
-  return {exp2_fast(before.x - reference_of(softmax.peak[0])),
-          exp2_fast(before.y - reference_of(softmax.peak[1]))};
-}
+class Weighing {
+  Softmax& softmax;
+  float sums[2] = {-0.0f, -0.0f};
+
+ public:
+  static constexpr u32 kSteps = TILE / 4;
+
+  explicit DEVICE Weighing(Softmax& softmax) : softmax(softmax) {}
+
+  DEVICE void step(u32 index) {
+    const u32 group = index / 2, half = index % 2;
+    float* scores = &softmax.scores[group][2 * half];
+    const float low = exp2_fast(scores[0] - softmax.peak[half]),
+                high = exp2_fast(scores[1] - softmax.peak[half]);
+    sums[half] += low + high;
+    softmax.weights[group / 2][index % 4] =
+        narrow_pair(kFormat, low * Softmax::kBoost, high * Softmax::kBoost);
+  }
+
+  // The tile starts at `key`. Gives the factors by which the sums of each half shrink.
+  DEVICE float2 finish(const AttentionParams& p, const Work& work, const QueryRow* rows, u32 key) {
+    // Times the boost, this fits an f16. Before there is a peak, every weight is over it.
+    constexpr float kMost = 32;
+    const bool won = scores_are_plain(p, work, key, TILE) & (sums[0] <= kMost) & (sums[1] <= kMost);
+    if (__builtin_expect(__all_sync(kAllLanes, won), 1)) {
+      softmax.weight[0] += sums[0], softmax.weight[1] += sums[1];
+      return {1, 1};
+    }
+    const float2 before{softmax.peak[0], softmax.peak[1]};
+    softmax.finish_scores(p, work, rows, nullptr, key);
+    softmax.weigh(nullptr);
+    return {exp2_fast(before.x - reference_of(softmax.peak[0])),
+            exp2_fast(before.y - reference_of(softmax.peak[1]))};
+  }
+};

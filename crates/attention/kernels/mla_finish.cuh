@@ -19,7 +19,7 @@ struct Mergers {
   u32 rank, count;
 };
 
-// A split unit's two counters, kept by the block's last thread. Each word holds two counts of 16 bits: the
+// A split unit's two counters, kept by the block's first thread. Each word holds two counts of 16 bits: the
 // blocks that have started and the mergers that have left; the blocks that have stored their states and those
 // that stay.
 // It lives in shared memory.
@@ -28,20 +28,24 @@ class Rendezvous {
   bool stays;
   Mergers mergers;
 
-  static DEVICE bool is_keeper() { return threadIdx.x == THREADS - 1; }
+  static DEVICE bool is_keeper() { return threadIdx.x == 0; }
   static DEVICE u64 counter(const AttentionParams& p, const Work& work, u32 word) {
     return p.counters + 4 * (work.slot + word);
   }
 
  public:
   static DEVICE void start(const AttentionParams& p, const Work& work) {
-    if (is_keeper() && merges_splits(p, work)) atomicAdd(&global<u32>(counter(p, work, 0)), 1);
+    if (is_keeper() && merges_splits(p, work)) add_one(counter(p, work, 0));
   }
 
-  // Decides whether to stay. Deciding early in the block's life keeps it from waiting for a later wave of
-  // blocks.
-  DEVICE void look(const AttentionParams& p, const Work& work) {
-    if (is_keeper() && merges_splits(p, work)) stays = load_fresh_u32(counter(p, work, 0)) == work.splits;
+  // Counts the blocks that have started. Counting early in a block's life keeps it from waiting for a later
+  // wave.
+  static DEVICE u32 count_started(const AttentionParams& p, const Work& work) {
+    return is_keeper() && merges_splits(p, work) ? load_fresh_u32(counter(p, work, 0)) : 0;
+  }
+
+  DEVICE void decide(const Work& work, u32 started) {
+    if (is_keeper()) stays = started == work.splits;
   }
 
   // Called by the whole block once it has stored its states. The count is 0 for a block that does not stay.
@@ -57,11 +61,13 @@ class Rendezvous {
     return mergers;
   }
 
-  // The last merger to leave zeroes the counters.
-  DEVICE void leave(const AttentionParams& p, const Work& work) const {
-    if (is_keeper() && atomicAdd(&global<u32>(counter(p, work, 0)), kHigh) / kHigh == mergers.count - 1) {
+  // Leaves, and calls `merge` while that is counted. The last merger to leave zeroes the counters.
+  template <typename Merge>
+  DEVICE void leave(const AttentionParams& p, const Work& work, Merge merge) const {
+    const u32 before = is_keeper() ? atomicAdd(&global<u32>(counter(p, work, 0)), kHigh) : 0;
+    merge();
+    if (is_keeper() && before / kHigh == mergers.count - 1)
       global<u32>(counter(p, work, 0)) = global<u32>(counter(p, work, 1)) = 0;
-    }
   }
 };
 
@@ -181,12 +187,9 @@ DEVICE void finish_states(const AttentionParams& p, const Work& work, const Quer
       store_states(first + row * state_row_bytes(p), states[row]);
     const Mergers mergers = rendezvous.meet(p, work);
     if (mergers.count == 0) return;
-    if (work.splits <= kFewSplits) {
-      merge_few(p, work, rows, mergers);
-    } else {
-      merge_many(p, work, rows, mergers);
-    }
-    return rendezvous.leave(p, work);
+    return rendezvous.leave(p, work, [&] {
+      work.splits <= kFewSplits ? merge_few(p, work, rows, mergers) : merge_many(p, work, rows, mergers);
+    });
   }
 #pragma unroll 1
   for (u32 row = warp_index(); row < count; row += kWarps) {

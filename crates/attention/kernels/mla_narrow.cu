@@ -43,10 +43,11 @@ DEVICE void multiply_keys(const u32 (&queries)[kPartSteps][4], u32 tile, Shared&
   }
 }
 
-DEVICE void gather_scores(Softmax& softmax, const Shared& shared) {
+DEVICE void gather_scores(const AttentionParams& p, Softmax& softmax, const Shared& shared) {
+  float products[TILE / 8][4];
 #pragma unroll
   for (u32 group = 0; group < TILE / 8; ++group) {
-    float* sum = softmax.scores[group];
+    float* sum = products[group];
     sum[0] = sum[1] = sum[2] = sum[3] = -0.0f;
 #pragma unroll
     for (u32 part = 0; part < kParts; ++part) {
@@ -54,6 +55,7 @@ DEVICE void gather_scores(Softmax& softmax, const Shared& shared) {
       sum[0] += partial.x, sum[1] += partial.y, sum[2] += partial.z, sum[3] += partial.w;
     }
   }
+  set_scores(p, softmax, products);
 }
 
 DEVICE void multiply_values(Softmax& softmax, u32 tile) {
@@ -83,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   // The queries pass through the stage that is filled last.
   Queries& staged = reinterpret_cast<Queries&>(shared.ring[STAGES - 1]);
-  TileLoader loader(p, work, shared.ring, shared.pages);
+  TileLoader loader(p, work, shared.ring, shared.pages, count_tiles(work));
   loader.prepare([&] { stage_queries<THREADS>(p, work, staged, shared.rows, threadIdx.x); });
 #pragma unroll 1
   for (u32 stage = 0; stage < STAGES - 1; ++stage) loader.refill(stage);
@@ -95,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     load_query_fragment(queries[step], staged, 0, step * kParts + warp_index() % kParts);
   }
 
-  shared.rendezvous.look(p, work);
+  const u32 started = Rendezvous::count_started(p, work);
 
   Softmax softmax;
   const u32 key_end = work.key_end;
@@ -108,12 +110,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const u32 tile = shared_address(&shared.ring[stage]);
     multiply_keys(queries, tile, shared);
     __syncthreads();
-    gather_scores(softmax, shared);
-    weigh_tile(p, work, shared.rows, key, softmax);
+    gather_scores(p, softmax, shared);
+    Weighing weighing(softmax);
+#pragma unroll
+    for (u32 step = 0; step < weighing.kSteps; ++step) weighing.step(step);
+    weighing.finish(p, work, shared.rows, key);
     multiply_values(softmax, tile);
   }
 
   __syncthreads();
+  shared.rendezvous.decide(work, started);
   unload_sums<Softmax>(softmax.sums, shared.states, work.rows, warp_index() * kWarpColumns);
   if (warp_index() == 0) unload_weights(softmax, shared.states);
   __syncthreads();

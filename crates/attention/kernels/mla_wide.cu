@@ -60,6 +60,16 @@ DEVICE SharedOperand step_of(SharedOperand panels, u32 step) {
   return panels.plus(Panels<kRows>::offset(0, 2 * step));
 }
 
+DEVICE void give_handover(Handover& handover, float2 shrink, const u32 (&weights)[TILE / 16][4]) {
+  const u32 thread = threadIdx.x % kWarpgroupSize;
+  handover.shrink[thread] = shrink;
+#pragma unroll
+  for (u32 block = 0; block < TILE / 16; ++block) {
+    handover.weights[block][thread] = {weights[block][0], weights[block][1], weights[block][2],
+                                       weights[block][3]};
+  }
+}
+
 DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
   const Work work = shared.work;
   const u32 thread = threadIdx.x % kWarpgroupSize;
@@ -71,42 +81,52 @@ DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
   for (u32 step = 0; step < kHeldSteps; ++step)
     load_query_fragment(held[step], shared.staged.queries, first_own_row(), step);
   meet();
-  shared.rendezvous.look(p, work);
 
-  const auto queries = SharedOperand::at(shared_address(&shared.staged.queries), Queries::kPanelBytes);
-  const auto ring = SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes);
   Softmax softmax{};
+  float products[TILE / 8][4] = {};
+  if (tiles == 0) meet();
+    // A turn multiplies one tile and weighs the one before. The last multiplies its tile again, to no
+    // purpose.
 #pragma unroll 1
-  for (u32 tile = 0, stage = 0; tile < tiles; ++tile, stage = next_stage(stage)) {
-    const SharedOperand keys = ring.plus(stage * sizeof(Tile));
-    shared.arrivals[stage].await(tile / STAGES % 2);
+  for (u32 turn = 0, stage = 0, parity = 0; turn < tiles + (tiles > 0); ++turn) {
+    const auto queries = SharedOperand::at(shared_address(&shared.staged.queries), Queries::kPanelBytes);
+    const auto keys = SharedOperand::at(shared_address(&shared.ring[stage]), Tile::kPanelBytes);
+    shared.arrivals[stage].await(parity);
     show_shared_to_products();
-    begin_products(softmax.scores);
-    product_64x32_transposed<kBf16, false>(softmax.scores, held[0], keys);
+    Weighing weighing(softmax);
+    begin_products(products);
+    // The queries in shared memory go first: they take all of its bandwidth, which the summers need after the
+    // meeting.
 #pragma unroll
-    for (u32 step = 1; step < kKeySteps; ++step) {
+    for (u32 issued = 0; issued < kKeySteps; ++issued) {
+      const u32 step = kKeySteps - 1 - issued;
       if (step < kHeldSteps) {
-        product_64x32_transposed<kBf16, true>(softmax.scores, held[step], step_of<TILE>(keys, step));
+        product_64x32_transposed<kBf16>(products, held[step], step_of<TILE>(keys, step));
+      } else if (issued > 0) {
+        product_64x32_transposed<kBf16, true>(products, step_of<ROWS>(queries, step),
+                                              step_of<TILE>(keys, step));
       } else {
-        product_64x32_transposed<kBf16>(softmax.scores, step_of<ROWS>(queries, step),
-                                        step_of<TILE>(keys, step));
+        product_64x32_transposed<kBf16, false>(products, step_of<ROWS>(queries, step),
+                                               step_of<TILE>(keys, step));
       }
-      if (step == MEETING_STEP) meet();
+      if (issued % 2 == 0 && issued / 2 < weighing.kSteps) weighing.step(issued / 2);
+      if (issued == MEETING_STEP) {
+        commit_products();
+        if (turn > 0) {
+          const float2 shrink =
+              weighing.finish(p, work, &shared.rows[first_own_row()], work.key_begin + (turn - 1) * TILE);
+          give_handover(shared.handovers[(turn - 1) % 2], shrink, softmax.weights);
+        }
+        meet();
+        resume_products();
+      }
     }
     commit_products();
-    await_products(softmax.scores);
-
-    Handover& handover = shared.handovers[tile % 2];
-    handover.shrink[thread] =
-        weigh_tile(p, work, &shared.rows[first_own_row()], work.key_begin + tile * TILE, softmax);
-#pragma unroll
-    for (u32 block = 0; block < TILE / 16; ++block) {
-      const u32* weights = softmax.weights[block];
-      handover.weights[block][thread] = {weights[0], weights[1], weights[2], weights[3]};
-    }
+    if (turn + 1 < tiles) stage = next_stage(stage), parity ^= stage == 0;
+    await_products(products);
+    set_scores(p, softmax, products);
   }
-  // The last tile's weights are handed over, and then its values are done with.
-  meet(), meet();
+  meet();
   unload_weights(softmax, &shared.states[first_own_row()]);
 }
 
@@ -115,21 +135,21 @@ using Sums = float[kSummerColumns / 8][4];
 DEVICE void take_handover(const Handover& handover, Sums& sums, u32 (&weights)[TILE / 16][4]) {
   const u32 thread = threadIdx.x % kWarpgroupSize;
   const float2 shrink = handover.shrink[thread];
-  if (__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1)) {
-#pragma unroll
-    for (auto& sum : sums) sum[0] *= shrink.x, sum[1] *= shrink.x, sum[2] *= shrink.y, sum[3] *= shrink.y;
-  }
 #pragma unroll
   for (u32 block = 0; block < TILE / 16; ++block) {
     const uint4 packed = handover.weights[block][thread];
     weights[block][0] = packed.x, weights[block][1] = packed.y, weights[block][2] = packed.z,
     weights[block][3] = packed.w;
   }
+  if (__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1)) {
+#pragma unroll
+    for (auto& sum : sums) sum[0] *= shrink.x, sum[1] *= shrink.x, sum[2] *= shrink.y, sum[3] *= shrink.y;
+  }
 }
 
 DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 summer) {
   const Work& work = shared.work;
-  TileLoader loader(p, work, shared.ring, shared.pages);
+  TileLoader loader(p, work, shared.ring, shared.pages, tiles);
   const auto refill = [&](u32 stage) { loader.refill(stage), shared.arrivals[stage].arrive_after_copies(); };
   loader.prepare([] {});
 #pragma unroll 1
@@ -139,6 +159,7 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
   }
   meet();
 
+  const u32 started = Rendezvous::count_started(p, work);
   const u32 first_column = summer * kSummerColumns;
   const auto ring =
       step_of<TILE>(SharedOperand::at(shared_address(shared.ring), Tile::kPanelBytes), first_column / 16);
@@ -164,6 +185,7 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
     await_products(sums);
   }
   meet();
+  shared.rendezvous.decide(work, started);
   unload_sums<Softmax>(sums, &shared.states[first_own_row()], work.rows - first_own_row(), first_column);
 }
 
@@ -173,13 +195,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Work& work = shared.work;
   if (threadIdx.x < STAGES) shared.arrivals[threadIdx.x].initialise(TileLoader::kThreads);
-  Scheduler<THREADS, ROWS, TILE>{p, shared.schedule, shared.work}.run();
+  Scheduler<THREADS, kPlannedRows, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
   Rendezvous::start(p, work);
   store_new_tokens<THREADS>(p, kFormat, work);
 
-  const u32 tiles = __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0),
-            group = warpgroup_index();
+  // It lets the compiler prove that warps are whole again, which uniform registers need.
+  __syncthreads();
+  const u32 tiles = count_tiles(work), group = warpgroup_index();
   if (group == kSummers) {
     run_scorer(p, shared, tiles);
   } else {

@@ -14,6 +14,9 @@ DEVICE u32 bundle_member(const AttentionParams& p, u32 index) {
   return index & ((1u << p.division.bundle_shift) - 1);
 }
 
+// As a Scheduler's kRows, leaves the rows of a block to the host's plan.
+constexpr u32 kPlannedRows = 0;
+
 struct Work {
   Request request;
   u32 request_index;
@@ -131,6 +134,8 @@ struct Scheduler {
   }
 
  private:
+  DEVICE u32 tile_rows() const { return kRows == kPlannedRows ? p.division.slot_rows : kRows; }
+
   DEVICE u32 bundles() const { return p.cache.kv_heads >> p.division.bundle_shift; }
   DEVICE u32 own_request() const { return p.division.first_request + threadIdx.x; }
 
@@ -144,7 +149,7 @@ struct Scheduler {
   }
 
   DEVICE u32 units_of(const Request& request) const {
-    return divide_up(request.q_tokens * p.group, kRows) * bundles();
+    return divide_up(request.q_tokens * p.group, tile_rows()) * bundles();
   }
 
   DEVICE float weight_of(const Request& request) const {
@@ -169,11 +174,11 @@ struct Scheduler {
   // Neighbouring blocks take the heads of the same tokens, which are neighbours in memory. Later rows see
   // more keys, so they go first.
   DEVICE void describe(const Request& request, u32 block, u32 splits, u32 first_slot) {
-    const u32 all_rows = request.q_tokens * p.group, row_tiles = divide_up(all_rows, kRows);
+    const u32 all_rows = request.q_tokens * p.group, row_tiles = divide_up(all_rows, tile_rows());
     const u32 rest = divide(block, p.by_bundles), bundle = block - rest * bundles();
     const u32 split = row_tiles == 1 ? rest : rest / row_tiles,
               row_tile = row_tiles - 1 - (rest - split * row_tiles);
-    const u32 first_row = row_tile * kRows, rows = min(kRows, all_rows - first_row);
+    const u32 first_row = row_tile * tile_rows(), rows = min(tile_rows(), all_rows - first_row);
 
     const bool prefix = p.division.pass == Pass::kPrefix;
     const int first = request.position_of(prefix ? request.q_tokens - 1 : divide(first_row, p.by_group));

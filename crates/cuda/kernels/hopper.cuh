@@ -41,6 +41,7 @@ class CopyBarrier {
           : "r"(shared_address(&state)), "r"(parity)
           : "memory");
     }
+    __syncwarp();
   }
 };
 
@@ -52,7 +53,7 @@ DEVICE void show_shared_to_products() { asm volatile("fence.proxy.async.shared::
 struct SharedOperand {
   u32 low;
 
-  // The shuffle keeps it in the uniform registers that products read. Moving it there takes longer than one.
+  // The shuffle keeps it in the uniform registers that products read.
   static DEVICE SharedOperand at(u32 address, u32 panel_bytes) {
     return {__shfl_sync(kAllLanes, (address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16, 0)};
   }
@@ -75,10 +76,12 @@ DEVICE void pin(float (&result)[kTiles][4]) {
     asm volatile("" : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3])::"memory");
 }
 
+DEVICE void resume_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
 template <u32 kTiles>
 DEVICE void begin_products(float (&result)[kTiles][4]) {
   pin(result);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  resume_products();
 }
 
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -103,18 +106,18 @@ DEVICE void await_products(float (&result)[kTiles][4]) {
     PRODUCT_IN("f16", __VA_ARGS__);  \
   }
 
-// c (64 x 32) = a (64 x 16) . the transpose of b (32 x 16), plus c if `kAdd`.
-template <bool kBf16, bool kAdd>
-DEVICE void product_64x32_transposed(float (&c)[4][4], const u32 (&a)[4], SharedOperand b) {
-  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0", FOUR_TILES_OF(c, 0)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(kAdd ? 1 : 0))
-}
-
 // c (64 x 32) += a (64 x 16) . the transpose of b (32 x 16).
 template <bool kBf16>
+DEVICE void product_64x32_transposed(float (&c)[4][4], const u32 (&a)[4], SharedOperand b) {
+  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0", FOUR_TILES_OF(c, 0)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
+}
+
+// The same, with = in place of += unless `kAdd`.
+template <bool kBf16, bool kAdd>
 DEVICE void product_64x32_transposed(float (&c)[4][4], SharedOperand a, SharedOperand b) {
-  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, %16, %17, 1, 1, 1, 0, 0", FOUR_TILES_OF(c, 0)
-          : "l"(a.descriptor()), "l"(b.descriptor()))
+  PRODUCT("m64n32k16", "{" FIRST_16_OPERANDS "}, %16, %17, %18, 1, 1, 0, 0", FOUR_TILES_OF(c, 0)
+          : "l"(a.descriptor()), "l"(b.descriptor()), "n"(kAdd ? 1 : 0))
 }
 
 // c (64 x 128, in 16 tiles) += a (64 x 16) . b (16 x 128, in two panels).

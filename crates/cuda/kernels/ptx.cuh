@@ -204,6 +204,10 @@ DEVICE void take_turn() { await_previous(), let_next_start(); }
 
 #if __CUDA_ARCH__ >= 800
 
+DEVICE void add_one(u64 counter) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 // A thread that sees what `add_in_order` made of a counter, by either call, sees all that was written before
 // it.
 

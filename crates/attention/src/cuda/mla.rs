@@ -4,7 +4,7 @@ use warpcell_core::Result;
 use warpcell_cuda::{Gpu, Kernel};
 
 use super::params::INTERFACE;
-use super::plan::{Pass, tune};
+use super::plan::{Machine, Pass, tune};
 use crate::problem::{Attention, Format, Splitting};
 
 /// The sizes of a key and of the value that is its first columns.
@@ -44,9 +44,24 @@ pub(super) fn owns(kernel: &Kernel) -> bool {
     kernel.name().starts_with("mla_")
 }
 
+/// The rows that a block takes. With few keys to a block, most of its time goes in loading queries and in storing
+/// and merging states, so half as many rows on twice as many multiprocessors is faster.
+pub(super) fn block_rows(problem: &Attention, splitting: Splitting, pass: Pass, machine: Machine) -> u32 {
+    const FEW_KEYS: u64 = 128;
+    let units = problem.most_units(pass, problem.requests.batch, machine.rows);
+    let keys = u64::from(problem.requests.capacity.min(problem.scoring.window));
+    let few = units * keys <= FEW_KEYS * u64::from(machine.multiprocessors)
+        && 2 * units <= machine.multiprocessors.into();
+    if few && !splitting.batch_invariant {
+        machine.rows.min(tune("MLA_ROWS", 32.) as u32)
+    } else {
+        machine.rows
+    }
+}
+
 /// How many times faster the whole GPU moves states than one block reads keys.
 pub(super) fn merge_speed() -> f32 {
-    tune("MLA_MERGE", 20.)
+    tune("MLA_MERGE", 32.)
 }
 
 /// The spare blocks for `units` units.

@@ -26,13 +26,16 @@ pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: S
     let prepare = |pass| -> Result<(&Kernel, Plan)> {
         let kernel = attention_kernel(stream.gpu(), problem, splitting, pass)?;
         let multiprocessors = stream.gpu().properties().multiprocessors;
-        let machine = Machine {
+        let mut machine = Machine {
             rows: define(kernel, "ROWS"),
             threads: define(kernel, "THREADS"),
             multiprocessors,
             bundles: kernel.name().starts_with("decode"),
             latent: mla::owns(kernel),
         };
+        if machine.latent {
+            machine.rows = mla::block_rows(problem, splitting, pass, machine);
+        }
         Ok((kernel, plan::plan(problem, splitting, pass, machine)?))
     };
     let prefix = plan::shares_prefix(problem, splitting).then(|| prepare(Pass::Prefix)).transpose()?;
