@@ -19,10 +19,12 @@ pub struct Allocation {
     pub bytes: u64,
     /// None for pinned host memory, which every device can reach.
     pub device: Option<u32>,
+    /// A module's variable, such as a table of constants.
+    pub in_module: bool,
 }
 
 impl Allocation {
-    pub fn new(bytes: usize, device: Option<u32>) -> Result<Arc<Self>> {
+    pub fn new(bytes: usize, device: Option<u32>) -> Result<Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let length = bytes.saturating_add(GAP);
@@ -40,7 +42,7 @@ impl Allocation {
             words[..FILLED_END / 4].fill(GARBAGE);
             words[(bytes - FILLED_END) / 4..].fill(GARBAGE);
         }
-        Ok(Arc::new(Self { start: start as u64, bytes: bytes as u64, device }))
+        Ok(Self { start: start as u64, bytes: bytes as u64, device, in_module: false })
     }
 
     fn holds(&self, address: u64, bytes: u64) -> bool {

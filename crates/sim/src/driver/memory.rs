@@ -24,7 +24,7 @@ fn allocate(address: Out<u64>, bytes: usize, pinned: bool) -> Result<()> {
     ensure!(pinned || bytes as u64 <= free, OutOfMemory, "{bytes} bytes are wanted and {free} free");
     let allocation = Allocation::new(bytes, (!pinned).then_some(device))?;
     put(address, allocation.start)?;
-    Arc::make_mut(&mut driver().global).insert(allocation);
+    Arc::make_mut(&mut driver().global).insert(Arc::new(allocation));
     Ok(())
 }
 

@@ -82,7 +82,26 @@ fn check_launch(function: &Function, config: &LaunchConfig) -> Result<()> {
 }
 
 /// # Safety
-/// `arguments` holds a pointer to each of the kernel's parameters.
+/// `config` points to as many attributes as it says.
+unsafe fn is_dependent(config: &LaunchConfig) -> Result<bool> {
+    let mut dependent = false;
+    for index in 0..config.attribute_count as usize {
+        non_null(config.attributes)?;
+        // SAFETY: the index is below the count.
+        let attribute = unsafe { &*config.attributes.add(index) };
+        match attribute.id {
+            LAUNCH_ATTRIBUTE_IGNORE => {}
+            PROGRAMMATIC_STREAM_SERIALIZATION if chip(0)?.sm >= 90 => {
+                dependent = attribute.value[0] as u32 != 0
+            }
+            id => return Err(fault!(NotSupported, "this device does not take launch attribute {id}")),
+        }
+    }
+    Ok(dependent)
+}
+
+/// # Safety
+/// `arguments` holds a pointer to each of the kernel's parameters, and `config` to its attributes.
 unsafe fn launch(
     config: &LaunchConfig,
     function: Handle,
@@ -92,6 +111,8 @@ unsafe fn launch(
     ensure!(extra.is_null(), NotSupported, "the simulator takes parameters only by kernelParams");
     let function = driver().functions.get(function)?.clone();
     check_launch(&function, config)?;
+    // SAFETY: the caller vouches for the attributes.
+    let dependent = unsafe { is_dependent(config) }?;
     let mut parameters = Vec::new();
     for (index, range) in function.program.parameters.iter().enumerate() {
         non_null(arguments)?;
@@ -110,6 +131,7 @@ unsafe fn launch(
         dynamic_shared_bytes: config.shared_bytes,
         parameters,
         device,
+        dependent,
     };
     submit(config.stream, Work::Launch(Arc::new(launch)))
 }
@@ -180,15 +202,6 @@ entry_points! {
 
     fn cuLaunchKernelEx(config: Option<&LaunchConfig>, function: Handle, arguments: *const *const u8, extra: *const c_void) {
         let config = config.ok_or_else(|| fault!(InvalidValue, "the configuration is null"))?;
-        for index in 0..config.attribute_count as usize {
-            non_null(config.attributes)?;
-            // SAFETY: the caller gives `attribute_count` of them.
-            match unsafe { (*config.attributes.add(index)).id } {
-                LAUNCH_ATTRIBUTE_IGNORE => {}
-                PROGRAMMATIC_STREAM_SERIALIZATION if chip(0)?.sm >= 90 => {}
-                id => return Err(fault!(NotSupported, "this device does not take launch attribute {id}")),
-            }
-        }
         // SAFETY: the caller's contract is the same.
         unsafe { launch(config, function, arguments, extra) }
     }

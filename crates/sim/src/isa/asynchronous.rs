@@ -6,6 +6,7 @@ use crate::fault::{Result, ensure};
 use crate::machine::access::{Address, Space};
 use crate::machine::clocks::Actor;
 use crate::machine::lanes::{ALL, Flow, Lanes, Slot, Step, each, first, map1, step, vector_step};
+use crate::machine::overlap::refuse_early;
 use crate::machine::{Block, Warp};
 use crate::ptx::decoder::{Decoder, Register, unsupported};
 use crate::ptx::syntax::{Type, U32, U64};
@@ -17,6 +18,7 @@ fn copy_step<const BYTES: usize>(to: Address, from: Address) -> Step {
     vector_step(
         #[inline(always)]
         move |warp, block, slots, mask| {
+            refuse_early(warp, mask, "a copy from global memory")?;
             let sizes = *warp.get(slots[4]);
             let with_size =
                 |size: usize| Lanes(sizes.map(|own| if own == size as u32 { ALL } else { 0 })).mask() & mask;
@@ -126,6 +128,7 @@ fn bulk_copy(decoder: &mut Decoder) -> Result<()> {
         (decoder.address(Space::Shared)?, decoder.address(Space::Global)?);
     let (size, (signal, barrier)) = (decoder.source(U32)?, decoder.address(Space::Shared)?);
     let copy_lane = move |warp: &mut Warp, block: &mut Block, slots: &[Slot], lane: usize| {
+        refuse_early(warp, 1 << lane, "a copy from global memory")?;
         let bytes = bulk_size(warp, slots[6], lane)?;
         let start = block.locate_shared(warp, lane, to, slots, (bytes, BULK_UNIT))?;
         let (_, source) = block.locate_lane(warp, lane, from, &slots[2..], bytes, BULK_UNIT)?;

@@ -170,6 +170,9 @@ fn load_step<E: Element, const N: usize>(address: Address) -> Step {
                         .zip(elements)
                         .for_each(|(values, element)| values.0[lane] = element.into());
                 }
+                if warp.early & mask & !places.shared != 0 {
+                    block.make_stale(&places, warp.early & mask, size_of::<E>(), &mut values);
+                }
             }
             warp.set_all(results, &values, mask);
             Ok(Flow::Next)

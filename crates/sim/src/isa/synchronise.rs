@@ -98,9 +98,16 @@ pub fn fence(decoder: &mut Decoder, opcode: &str) -> Result<()> {
 
 pub fn schedule(decoder: &mut Decoder, opcode: &str) -> Result<()> {
     match opcode {
-        // The launch before this one has always ended.
         "griddepcontrol" => {
-            decoder.needs(90).and_then(|()| decoder.choose(&["wait", "launch_dependents"]).map(drop))
+            decoder.needs(90)?;
+            if decoder.choose(&["wait", "launch_dependents"])? == "wait" {
+                let run = step(|warp, _, _, mask| {
+                    warp.early &= !mask;
+                    Ok(Flow::Next)
+                });
+                decoder.emit(run, &[], &[]);
+            }
+            Ok(())
         }
         "setmaxnreg" => {
             decoder.needs(90)?;

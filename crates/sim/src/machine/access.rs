@@ -240,6 +240,9 @@ impl Block {
         value: impl Fn(usize) -> T,
     ) -> Result<()> {
         ensure!(places.read_only == 0, IllegalAddress, "a kernel's parameters cannot be written");
+        if warp.early & mask & !places.shared != 0 {
+            self.refuse_early_stores(warp, places, mask)?;
+        }
         let view = self.clocks.view(warp.index);
         let mut stamp = self.clocks.stamp(actor, warp.index, warp.step);
         let start = self.shared.as_ptr() as u64;

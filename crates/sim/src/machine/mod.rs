@@ -4,6 +4,7 @@ pub mod access;
 pub mod barrier;
 pub mod clocks;
 pub mod lanes;
+pub mod overlap;
 pub mod program;
 pub mod shadow;
 mod warp;
@@ -36,6 +37,8 @@ pub struct Launch {
     pub dynamic_shared_bytes: u32,
     pub parameters: Vec<u8>,
     pub device: u32,
+    /// It may start before the kernel ahead of it ends.
+    pub dependent: bool,
 }
 
 /// What the warps of the running block have in common.
@@ -47,6 +50,8 @@ pub struct Block {
     pub shadow: Shadow,
     pub clocks: Clocks,
     pub barriers: Barriers,
+    /// Set in a third of a dependent launch's blocks, whose early loads give stale data.
+    pub stale_seed: Option<u64>,
 }
 
 fn coordinates(index: u64, size: [u32; 3]) -> [u32; 3] {
@@ -87,10 +92,12 @@ impl Launch {
             shadow: Shadow::new(shared_bytes),
             clocks: Clocks::new(warps.len()),
             barriers: Barriers::default(),
+            stale_seed: None,
         };
         for index in shuffled(self.grid.iter().map(|&size| u64::from(size)).product(), &mut rng) {
             let position = coordinates(index, self.grid);
             warps.iter_mut().for_each(|warp| self.start_warp(warp, position));
+            block.stale_seed = (self.dependent && rng.u32(..3) == 0).then(|| rng.u64(..));
             block.shadow.reset();
             block.clocks.reset();
             block.barriers.reset(warps.len());
@@ -117,7 +124,7 @@ impl Launch {
             };
         }
         let local = vec![0xff; self.program.local_bytes * 32];
-        Warp { index, live: 0, step: 0, registers, local, paths: Vec::new() }
+        Warp { index, live: 0, early: 0, step: 0, registers, local, paths: Vec::new() }
     }
 
     fn thread(&self, warp: usize, lane: usize) -> [u32; 3] {
@@ -131,6 +138,7 @@ impl Launch {
             }
         }
         warp.live = ALL >> (32 - (self.threads() - warp.index * 32).min(32));
+        warp.early = if self.dependent { warp.live } else { 0 };
         warp.paths.push(Path { step: 0, lanes: warp.live });
     }
 

@@ -15,6 +15,8 @@ pub struct Warp {
     pub index: usize,
     /// The lanes that have not exited.
     pub live: u32,
+    /// The lanes of a dependent launch that have not yet waited for the kernel before.
+    pub early: u32,
     /// The step being run.
     pub step: usize,
     pub registers: Vec<Lanes>,

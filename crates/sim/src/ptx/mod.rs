@@ -91,10 +91,11 @@ impl<'a> Outline<'a> {
                 ".global" | ".const" => {
                     let Variable { name, bytes, mut initial, .. } = syntax::variable(cursor)?;
                     initial.resize(bytes as usize, 0);
-                    let allocation = Allocation::new(initial.len(), Some(device))?;
+                    let mut allocation = Allocation::new(initial.len(), Some(device))?;
+                    allocation.in_module = true;
                     // SAFETY: the allocation is new, and as long as `initial`.
                     unsafe { initial.as_ptr().copy_to(allocation.start as *mut u8, initial.len()) };
-                    outline.globals.push((name, allocation));
+                    outline.globals.push((name, Arc::new(allocation)));
                 }
                 kind @ (".entry" | ".func") => outline.functions.extend(function(cursor, kind == ".entry")?),
                 other => return Err(fault!(InvalidPtx, "unknown directive `{other}`")),

@@ -6,4 +6,5 @@
 mod detectors;
 mod driver;
 mod harness;
+mod overlap;
 mod results;
