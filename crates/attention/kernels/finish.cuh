@@ -68,8 +68,8 @@ DEVICE void gather_splits(State& state, u64 first, u32 stride, u32 splits, u32 d
       merged.add_sum(sums[i], __shfl_sync(kAllLanes, share, i));
       arrived &= is_set(sums[i].x) & is_set(sums[i].y) & is_set(sums[i].z) & is_set(sums[i].w);
     }
-    if (__all_sync(kAllLanes, arrived || !await))
-      state = merged, left -= count, first += static_cast<u64>(kBatch) * stride;
+    if (!__all_sync(kAllLanes, arrived || !await)) continue;
+    state = merged, left -= count, first += static_cast<u64>(kBatch) * stride;
   }
 }
 

@@ -19,14 +19,16 @@ struct Operands {
   // Operands are codes over this.
   static constexpr float kUnit = kFormat == Format::kFp8 && __CUDA_ARCH__ < 890 ? 256 : 1;
 
-  // Keys' 4-bit codes are used as they lie, as subnormals: a score's error is then far below its rounding. A
-  // long sum of values would show the bias. These give a key's operand, and what to multiply part i of a
-  // query by.
+  // Keys' 4-bit codes are used as they lie, as uncentred subnormals, which saves a subtraction. Values' are
+  // not, because a long sum would show the rounding of their mean.
   static constexpr bool kRawKeys = kFormat == Format::kInt4;
   static constexpr float kKeyUnit = kRawKeys ? 0x1p24f : kUnit;
+
   static DEVICE u32 key_part(u32 units, u32 i) {
-    return kRawKeys ? units >> (i / 2 * 8) & 0x000f000f << (i % 2 * 4) : part(units, i);
+    return kRawKeys ? (units >> (i / 2 * 8)) & (0x000f000fu << (i % 2 * 4)) : part(units, i);
   }
+
+  // What to multiply part i of a query by, as a raw high nibble is 16 times its code.
   static DEVICE float query_weight(u32 i) { return kRawKeys && i % 2 ? 1.0f / 16 : 1; }
 
   static DEVICE u32 part(u32 units, u32 i) {

@@ -27,8 +27,9 @@ DEVICE PageEntry fetch_pointers(const Cache& cache, u32 row, u32 column) {
 // `token` counts from the start of the request's first page, so it includes a packed request's start.
 DEVICE PageEntry fetch_page(const AttentionParams& p, u32 request, u32 token) {
   const u32 column = divide(token, p.by_page_size);
-  if (p.requests.layout == Layout::kPaged)
+  if (p.requests.layout == Layout::kPaged) {
     return {load_fresh_u32(number_address(p.requests, request, column)), 0};
+  }
   if (has_page_pointers(p.cache)) return fetch_pointers(p.cache, request, column);
   return {p.requests.layout == Layout::kDense ? request : 0, 0};
 }

@@ -1,8 +1,7 @@
 // Attention on tensor cores, for head sizes up to DIM and a cache in format CACHE.
 //
 // Warps form teams. A team has ROWS query rows and its own stream of TILE-key tiles:
-// - Decoding has few rows and is bound by memory, so each warp is a team and the main loop has no block
-// barrier.
+// - Decoding has few rows and is bound by memory, so each warp is a team, with no block barrier in the loop.
 // - Prompts and shared prefixes have many rows, so the whole block is one team and reads each tile once.
 #include "finish.cuh"
 #include "query_tile.cuh"
@@ -45,8 +44,8 @@ constexpr u32 kResident = kLittleSharedMemory && SHARED_BYTES > 49 * 1024 ? 1 : 
 // Plans the block's work, stages its queries and starts its stream.
 //
 // A small call is a chain of trips to memory, so a guessed plan is acted on as soon as the previous kernel
-// ends, and checked while its copies are in flight. A wrong guess has then read valid memory and written
-// none.
+// ends, and checked while its copies are in flight. A wrong guess reads only valid memory and stores no
+// token.
 DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 team) {
   const Work& work = shared.work;
   Scheduler<THREADS, ROWS, TILE> scheduler{p, shared.schedule, shared.work};
@@ -83,8 +82,8 @@ DEVICE void begin(const AttentionParams& p, Shared& shared, Stream& stream, u32 
       if ((next += THREADS) >= kChunks) break;
       chunk.aim(work, next + threadIdx.x), chunk.load();
     }
-    if (!__syncthreads_or(guess && (scheduler.is_stale(bounds_now) || stream.are_stale(pages, pages_now))))
-      break;
+    const bool stale = guess && (scheduler.is_stale(bounds_now) || stream.are_stale(pages, pages_now));
+    if (!__syncthreads_or(stale)) break;
     wait_for_copies<0>();
     __syncthreads();
   }

@@ -102,7 +102,6 @@ class TileStream {
       own_page(stage) = pages.of_stage[stage];
       if (stage > 0) locate(pages.of_stage[stage], report);
       copy_keys(stage);
-
       copy_values(stage);
     }
   }

@@ -128,7 +128,14 @@ fn bundle_shift(problem: &Attention, splitting: Splitting, pass: Pass, machine: 
         let halves = 2 * units / u64::from(machine.multiprocessors - machine.multiprocessors / 16);
         // A second 8 rows cost arithmetic, which only a 16-bit cache can spare.
         let most_rows = if halves >= 8 && problem.cache.format.bits() == 16 { 16 } else { 8 };
-        let least_halves = if row_bytes << shift <= BUNDLE_BYTES { 1 } else { 4 };
+        // What follows a shared prefix is usually short, so its blocks' fixed costs count for more.
+        let least_halves = if row_bytes << shift <= BUNDLE_BYTES {
+            1
+        } else if pass == Pass::Suffix {
+            4
+        } else {
+            8
+        };
         kv_heads.is_multiple_of(1 << shift) && rows << shift <= most_rows && halves >= least_halves
     };
     (1..=3).take_while(suits).last().unwrap_or(0)
