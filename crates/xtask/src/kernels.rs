@@ -25,6 +25,7 @@ struct Family {
     #[serde(default)]
     min_sm: u32,
     only: Option<String>,
+    except: Option<String>,
     #[serde(default)]
     tuned: bool,
     #[serde(default)]
@@ -60,10 +61,10 @@ pub fn for_target(root: &Path, sm: u32, target: &str) -> Result<Vec<Kernel>> {
         let header = folder.join("interface.h");
         let interface =
             warpcell_pack::interface_hash(&if header.exists() { files::read(&header)? } else { vec![] });
-        for Family { source, min_sm, only, tuned, spill_bytes, probe, kernels: variants } in
+        for Family { source, min_sm, only, except, tuned, spill_bytes, probe, kernels: variants } in
             files::read_toml::<List>(&path)?.family
         {
-            if sm < min_sm || only.is_some_and(|only| only != target) {
+            if sm < min_sm || only.is_some_and(|only| only != target) || except.as_deref() == Some(target) {
                 continue;
             }
             let sources = gather(&source, &[folder.clone(), root.join(SHARED_HEADERS)])

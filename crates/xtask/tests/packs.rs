@@ -77,10 +77,12 @@ impl Project {
 #[test]
 fn kernels_go_to_the_packs_that_their_list_names() {
     let project = Project::new();
+    let older = "[[family]]\nsource = 'scale.cu'\nexcept = '90a'\nkernels.older.FACTOR = 5";
+    project.write("ops/kernels/kernels.toml", &format!("{LIST}{older}"));
     success(&mut project.pack("cuda124-sm90-sm80"));
     let names = |folder, sm| Vec::from_iter(project.read(folder, sm).kernels.into_iter().map(|it| it.name));
     assert_eq!(names("packs", 90), ["twice", "hopper"]);
-    assert_eq!(names("check/ptx", 80), ["twice"]);
+    assert_eq!(names("check/ptx", 80), ["twice", "older"]);
     assert_eq!(names("check/probes", 90), ["probe"]);
     assert!(names("check/probes/ptx", 80).is_empty());
     let ptx = project.read("check/ptx", 90);
