@@ -153,6 +153,18 @@ faults! {
     unchecked_page_number: "attention_portable", "attention/kernels/paging.cuh",
         "page.keys < cache.pages" => "page.keys <= cache.pages",
         "f32-page-past-the-cache", "PTX line";
+    stale_lengths_trusted: "decode_bf16_d128", "attention/kernels/tensor_core.cu",
+        "scheduler.is_stale(bounds_now) || " => "",
+        "decode/bf16", "out[";
+    stale_pages_trusted: "decode_bf16_d128", "attention/kernels/tensor_core.cu",
+        " || stream.are_stale(pages, pages_now)" => "",
+        "bf16", "out[";
+    stale_plan_kept: "attention_portable", "attention/kernels/schedule.cuh",
+        "is_stale(fetch())" => "planned_badly",
+        "f32", "out[";
+    dropped_wait_for_the_previous_kernel: "merge_states", "attention/kernels/merge.cu",
+        "take_turn();" => "",
+        "merge/bf16-two-parts", "before griddepcontrol.wait";
     quantiser_truncates: "append_kv", "cuda/kernels/formats.cuh",
         "rintf(__fdiv_rn(least, scale))" => "truncf(__fdiv_rn(least, scale))",
         "append/int8-paged", "memory holds";
