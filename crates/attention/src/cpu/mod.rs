@@ -69,9 +69,12 @@ fn run(batch: &Batch<'_>, plan: &Plan, finish: &Finish<'_>) {
     let parts: Vec<OnceLock<States>> = vec![OnceLock::new(); plan.parts];
     for_each(plan.tasks.len(), |index| {
         let task = &plan.tasks[index];
-        let job = &plan.jobs[task.job];
-        sweep::attend(batch, job, task.keys.clone(), &mut |states| match task.part {
-            Some(part) => _ = parts[part].set(states.clone()),
+        let (job, mut next_part) = (&plan.jobs[task.job], task.part);
+        sweep::attend(batch, job, task, &mut |states| match &mut next_part {
+            Some(part) => {
+                _ = parts[*part].set(states.clone());
+                *part += 1;
+            }
             None => (0..job.rows()).for_each(|row| {
                 let (weight, values) = states.row_mut(row);
                 finish_row(job, row, *weight, values);

@@ -56,15 +56,15 @@ impl Job {
     }
 }
 
-/// A whole job, or one of its segments.
+/// A whole job, or some neighbouring segments of one.
 pub(super) struct Task {
     pub job: usize,
     pub keys: Range<usize>,
-    /// Where a segment's result waits for its [`Join`].
+    /// Where the first segment's result waits for its [`Join`]. The others follow it.
     pub part: Option<usize>,
 }
 
-/// Some rows of a job whose segments were tasks of their own.
+/// Some rows of a job whose segments were shared among tasks.
 pub(super) struct Join {
     pub job: usize,
     pub rows: Range<usize>,
@@ -138,25 +138,35 @@ impl Plan {
         for job in jobs {
             let whole = cost(&job, job.keys.len());
             let split = job.keys.len() > job.segment && whole > (left / threads).max(LEAST_TASK_COST);
+            if split {
+                // A task's first tile is not prefetched, so tasks start long and shrink as the work runs out.
+                let (each, mut ahead) = (cost(&job, job.segment), left);
+                plan.add_split(job, || {
+                    let segments = (ahead / (2 * threads) / each).max(1);
+                    ahead = ahead.saturating_sub(segments * each);
+                    segments
+                });
+            } else {
+                plan.tasks.push(Task { job: plan.jobs.len(), keys: job.keys.clone(), part: None });
+                plan.jobs.push(job);
+            }
             left = left.saturating_sub(whole);
-            plan.add(job, split);
         }
         plan.tasks.sort_by_key(|task| Reverse(cost(&plan.jobs[task.job], task.keys.len())));
         plan
     }
 
-    fn add(&mut self, added: Job, split: bool) {
-        let (job, first) = (self.jobs.len(), self.parts);
-        if split {
-            for keys in cut(added.keys.clone(), added.segment) {
-                self.tasks.push(Task { job, keys, part: Some(self.parts) });
-                self.parts += 1;
-            }
-            let rows = share_out(0..added.rows(), JOB_ROWS / (self.parts - first));
-            self.joins.extend(rows.map(|rows| Join { job, rows, parts: first..self.parts }));
-        } else {
-            self.tasks.push(Task { job, keys: added.keys.clone(), part: None });
+    /// `segments` says how many each task in turn may take.
+    fn add_split(&mut self, added: Job, mut segments: impl FnMut() -> usize) {
+        let (job, first, mut start) = (self.jobs.len(), self.parts, added.keys.start);
+        while start < added.keys.end {
+            let end = (start / added.segment + segments()).saturating_mul(added.segment).min(added.keys.end);
+            self.tasks.push(Task { job, keys: start..end, part: Some(self.parts) });
+            self.parts += cut(start..end, added.segment).count();
+            start = end;
         }
+        let rows = share_out(0..added.rows(), JOB_ROWS / (self.parts - first));
+        self.joins.extend(rows.map(|rows| Join { job, rows, parts: first..self.parts }));
         self.jobs.push(added);
     }
 }

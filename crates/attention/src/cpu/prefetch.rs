@@ -12,13 +12,19 @@ use crate::problem::{Cache, Plane};
 
 /// Fractions of a byte are counted in these bits.
 const FRACTION: u32 = 16;
-/// The smallest page of virtual memory.
-const MEMORY_PAGE: usize = 4096;
+/// Memory whose translations share a line of the page table, with the smallest pages.
+const TRANSLATED: usize = 8 * 4096;
+/// Spans fetched side by side, as the hardware runs only a little ahead of each. More would take registers.
+const STREAMS: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Prefetcher {
     /// Bytes still to fetch, last first. Each span ends on a line.
     spans: Vec<Range<usize>>,
+    /// What is left of the spans in progress.
+    streams: [Range<usize>; STREAMS],
+    /// The most that a stream takes at once, which leaves some for the others.
+    longest: usize,
     bytes_per_work: usize,
 }
 
@@ -32,10 +38,12 @@ impl Prefetcher {
             }
             self.add_rows(tile, &tile.data[side], &planes.data, heads, cache.bytes_in_row(side));
         }
+        let bytes: usize = self.spans.iter().map(Range::len).sum();
+        self.bytes_per_work = (bytes << FRACTION).div_ceil(work);
         // A prefetch waits for its address to be translated. Asked for together, translations overlap.
-        self.spans.iter().flat_map(|span| span.clone().step_by(MEMORY_PAGE)).for_each(prefetch);
+        self.spans.iter().flat_map(|span| span.clone().step_by(TRANSLATED)).for_each(prefetch);
         self.spans.reverse();
-        self.bytes_per_work = (self.spans.iter().map(Range::len).sum::<usize>() << FRACTION).div_ceil(work);
+        self.longest = bytes.div_ceil(STREAMS).next_multiple_of(LINE);
     }
 
     fn add_rows(
@@ -49,7 +57,9 @@ impl Prefetcher {
         for tokens in tile.pages() {
             let start = addresses[tokens.start] + heads.start * plane.head as usize;
             let mut axes = [(plane.head as usize, heads.len()), (plane.token as usize, tokens.len())];
-            axes.sort_unstable();
+            if axes[0] > axes[1] {
+                axes.reverse();
+            }
             // An axis whose steps leave no line out joins the span.
             let mut bytes = row_bytes;
             for (stride, count) in axes.iter_mut() {
@@ -75,29 +85,40 @@ impl Prefetcher {
     }
 
     /// Fetches whatever is left.
-    pub fn finish(&mut self) {
-        self.spans.drain(..).rev().for_each(fetch_now);
+    fn finish(&mut self) {
+        self.streams.iter_mut().map(mem::take).chain(self.spans.drain(..).rev()).for_each(fetch_now);
     }
 
-    /// The share of a loop of `turns` turns, each of which does `work` multiply-adds and can fetch `lines`.
+    /// The share of `turns` turns of a loop, each of which does `work` multiply-adds and can fetch `lines`.
     #[inline(always)]
     pub fn pace(&mut self, turns: usize, work: usize, lines: usize) -> Pace {
         let stride = (work * self.bytes_per_work).div_ceil(1 << FRACTION).min(lines * LINE);
-        let (share, mut fetched) = (turns * stride, 0);
-        while let Some(span) = self.spans.last_mut() {
-            if span.start + share <= span.end {
-                span.start += share;
-                return Pace { address: span.start - share, stride, lines };
+        let share = turns.div_ceil(STREAMS) * stride;
+        let mut starts = [None; STREAMS];
+        for (index, start) in starts.iter_mut().enumerate() {
+            if self.streams[index].start + share <= self.streams[index].end || self.refill(index, share) {
+                *start = Some(self.streams[index].start);
+                self.streams[index].start += share;
             }
-            // The loop follows one span, so a shorter one goes at once.
-            fetched += span.end - span.start;
-            if fetched > share {
-                break;
-            }
-            fetch_now(span.clone());
-            self.spans.pop();
         }
-        Pace { address: ptr::from_ref(self).addr(), stride: 0, lines }
+        match starts.into_iter().flatten().next() {
+            Some(any) => Pace { addresses: starts.map(|start| start.unwrap_or(any)), stride, lines },
+            None => Pace { addresses: [ptr::from_ref(self).addr(); _], stride: 0, lines },
+        }
+    }
+
+    /// Looks for a span of `share` bytes for a stream. Shorter ones go at once, until they have made up the share.
+    fn refill(&mut self, index: usize, share: usize) -> bool {
+        let (stream, mut fetched) = (&mut self.streams[index], 0);
+        while stream.len() < share {
+            fetched += stream.len();
+            fetch_now(mem::take(stream));
+            let Some(span) = self.spans.last_mut().filter(|_| fetched < share) else { return false };
+            *stream = span.start..span.end.min(span.start + self.longest);
+            span.start = stream.end;
+            self.spans.pop_if(|span| span.start == span.end);
+        }
+        true
     }
 }
 
@@ -109,7 +130,8 @@ fn fetch_now(span: Range<usize>) {
 /// Lets lines out singly, because a burst fills the core's miss queue and stalls the arithmetic behind it. With
 /// nothing to fetch it idles on a cached address, which costs less than a branch.
 pub(super) struct Pace {
-    address: usize,
+    /// The streams take turns.
+    addresses: [usize; STREAMS],
     stride: usize,
     lines: usize,
 }
@@ -117,9 +139,10 @@ pub(super) struct Pace {
 impl Pace {
     #[inline(always)]
     pub fn turn(&mut self) {
+        let [address, other] = self.addresses;
         for line in 0..self.lines {
-            prefetch(self.address + line * LINE);
+            prefetch(address + line * LINE);
         }
-        self.address += self.stride;
+        self.addresses = [other, address + self.stride];
     }
 }

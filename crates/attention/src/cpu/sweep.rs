@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::batch::{Batch, clip};
 use super::math::{self, BLOCK_ROWS, Block, Math, Order, Scoring, Tokens};
 use super::memory::{float, pointer, read};
-use super::plan::{Job, cut};
+use super::plan::{Job, Task, cut};
 use super::prefetch::Prefetcher;
 use super::state::{Matrix, States};
 use super::tile::{TILE, Tile};
@@ -46,29 +46,28 @@ struct Sweep<'a> {
     widened: Option<&'a dyn Math>,
 }
 
-/// Gives `done` the state of each of `job`'s rows over `keys`, which must be among the job's.
-pub(super) fn attend(batch: &Batch<'_>, job: &Job, keys: Range<usize>, done: &mut dyn FnMut(&mut States)) {
+type Done<'a> = &'a mut dyn FnMut(&mut States);
+
+/// Gives `done` the state of each of `job`'s rows: over all of its keys, or over each segment of a part of them.
+pub(super) fn attend(batch: &Batch<'_>, job: &Job, task: &Task, done: Done<'_>) {
     let cache = &batch.problem.cache;
     math::with_current_level(cache.format, &mut |stored, f32_math| {
         let ragged = cache.sides.iter().any(|side| !(side.dim as usize).is_multiple_of(stored.step()));
         let widen = ragged || (job.rows_per_head() >= WIDEN_FROM_ROWS && cache.format != Format::F32);
-        SCRATCH.with_borrow_mut(|scratch| {
-            Sweep { batch, job, stored, widened: widen.then_some(f32_math) }
-                .run(clip(&keys, &job.keys), scratch);
-            done(&mut scratch.total);
-        });
+        let sweep = Sweep { batch, job, stored, widened: widen.then_some(f32_math) };
+        SCRATCH.with_borrow_mut(|scratch| sweep.run(task, scratch, done));
     });
 }
 
 impl Sweep<'_> {
-    fn run(&self, keys: Range<usize>, scratch: &mut Scratch) {
+    fn run(&self, task: &Task, scratch: &mut Scratch, done: Done<'_>) {
         let (job, cache) = (self.job, &self.batch.problem.cache);
         let [key_dim, value_dim] = cache.sides.map(|side| side.dim as usize);
         scratch.total.reset(job.rows(), value_dim);
-        if keys.is_empty() {
-            return;
+        if task.keys.is_empty() {
+            return done(&mut scratch.total);
         }
-        let mut tiles = cut(keys, TILE);
+        let mut tiles = cut(task.keys.clone(), TILE);
         let mut fetch_next = |tile: &mut Tile, prefetcher: &mut Prefetcher| {
             // SAFETY: these are some of the job's keys, or none.
             unsafe { tile.locate(self.batch, job.request, tiles.next().unwrap_or(0..0)) };
@@ -92,10 +91,14 @@ impl Sweep<'_> {
             if tile.keys.end.is_multiple_of(job.segment) || next.keys.is_empty() {
                 scratch.total.absorb(&scratch.segment);
                 scratch.segment.reset(job.rows(), value_dim);
+                if task.part.is_some() || next.keys.is_empty() {
+                    self.stored.reorder(scratch.total.values.rows_mut(0, job.rows()), Order::Natural);
+                    done(&mut scratch.total);
+                    scratch.total.reset(job.rows(), value_dim);
+                }
             }
             mem::swap(&mut tile, &mut next);
         }
-        self.stored.reorder(scratch.total.values.rows_mut(0, job.rows()), Order::Natural);
     }
 
     fn load_queries(&self, scratch: &mut Scratch) {

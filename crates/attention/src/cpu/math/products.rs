@@ -3,6 +3,8 @@
 //! Loops over constant bounds index their arrays, so that they unroll and the arrays stay in registers.
 #![expect(clippy::needless_range_loop)]
 
+use std::ops::Range;
+
 use warpcell_cpu::simd::prelude::*;
 use warpcell_cpu::simd::{Encoding, LINE, Lanes, MAX_LANES, load, store};
 
@@ -11,6 +13,10 @@ use super::super::prefetch::{Pace, Prefetcher};
 use super::super::state::Matrix;
 use super::super::tile::TILE;
 use super::{Block, Order, Tokens};
+
+/// Values summed across all their columns before the next are begun. Tokens are often a power of two apart, and
+/// then more of them would push each other's half-read lines out of the first-level cache.
+const BAND: usize = 16;
 
 /// One step of a row, less its zero point.
 ///
@@ -89,10 +95,11 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
         || {
             let Tokens { addresses, offset, zeros, columns } = *keys;
             let (count, stride, nothing) = (addresses.len(), queries.len() / ROWS, S::f32s::splat(simd, 0.0));
-            assert!(count <= TILE && columns <= stride && zeros.len() == count);
+            assert!(count <= TILE && (2 * S::LANES..=stride).contains(&columns) && zeros.len() == count);
             let steps = columns / (2 * S::LANES);
-            for first in (0..count).step_by(KEYS) {
-                let mut pace = pace::<E>(prefetcher, steps, ROWS, KEYS * 2 * S::LANES);
+            let loops = count.div_ceil(KEYS);
+            let mut pace = pace::<E>(prefetcher, loops * steps, ROWS, KEYS * 2 * S::LANES);
+            for first in (0..loops).map(|index| index * KEYS) {
                 let mut rows = [(std::ptr::null(), 0.0); KEYS];
                 for key in 0..KEYS {
                     // Past the end, the last key is scored again.
@@ -143,51 +150,85 @@ pub(super) unsafe fn accumulate<S: Lanes, E: Encoding, const ROWS: usize, const 
     simd.vectorize(
         #[inline(always)]
         || {
-            let (width, mut column) = (2 * S::LANES, 0);
+            let (width, count) = (2 * S::LANES, values.addresses.len());
+            let (steps, each) = (values.columns / width, tokens_per_turn(STEPS));
             assert!(values.columns <= sums.len() / ROWS);
-            // SAFETY: the caller's promise, and the columns fit in a row of `sums`.
-            unsafe {
-                while column + STEPS * width <= values.columns {
-                    accumulate_columns::<S, E, ROWS, STEPS>(simd, values, block, sums, column, prefetcher);
-                    column += STEPS * width;
-                }
-                while const { STEPS > 1 } && column < values.columns {
-                    accumulate_columns::<S, E, ROWS, 1>(simd, values, block, sums, column, prefetcher);
-                    column += width;
+            let mut wide = pace::<E>(prefetcher, steps / STEPS * (count / each), ROWS, each * STEPS * width);
+            for band in 0..count.div_ceil(BAND) {
+                let tokens = || band * BAND..count.min((band + 1) * BAND);
+                // SAFETY: the caller's promise, and the columns fit in a row of `sums`.
+                unsafe {
+                    for index in 0..steps / STEPS {
+                        let column = index * STEPS * width;
+                        add_band::<S, E, ROWS, STEPS>(simd, values, tokens(), column, block, sums, &mut wide);
+                    }
+                    for index in steps / STEPS * STEPS..steps {
+                        let each = tokens_per_turn(1);
+                        let mut narrow = pace::<E>(prefetcher, tokens().len() / each, ROWS, each * width);
+                        add_band::<S, E, ROWS, 1>(
+                            simd,
+                            values,
+                            tokens(),
+                            index * width,
+                            block,
+                            sums,
+                            &mut narrow,
+                        );
+                    }
                 }
             }
         },
     );
 }
 
+/// One step of one token is too little work to pay for a turn's prefetch and branch.
+const fn tokens_per_turn(steps: usize) -> usize {
+    if steps == 1 { 2 } else { 1 }
+}
+
 /// # Safety
 /// `values` and each row of `sums` must have `STEPS` steps of columns from `column`.
 #[inline(always)]
-unsafe fn accumulate_columns<S: Lanes, E: Encoding, const ROWS: usize, const STEPS: usize>(
+unsafe fn add_band<S: Lanes, E: Encoding, const ROWS: usize, const STEPS: usize>(
     simd: S,
     values: &Tokens<'_>,
+    tokens: Range<usize>,
+    column: usize,
     block: &Block,
     sums: &mut [f32],
-    column: usize,
-    prefetcher: &mut Prefetcher,
+    pace: &mut Pace,
 ) {
-    let (width, stride, count) = (2 * S::LANES, sums.len() / ROWS, values.addresses.len());
-    let mut pace = pace::<E>(prefetcher, count, ROWS, STEPS * width);
+    let Tokens { addresses, offset, zeros, .. } = *values;
+    let (width, stride, each) = (2 * S::LANES, sums.len() / ROWS, tokens_per_turn(STEPS));
     let mut totals = [[[S::f32s::splat(simd, 0.0); 2]; STEPS]; ROWS];
-    assert!(count <= TILE && values.zeros.len() == count);
-    for token in 0..count {
-        pace.turn();
-        let source = pointer(values.addresses[token] + values.offset);
-        for index in 0..STEPS {
-            // SAFETY: the caller's promise.
-            let parts = unsafe { step::<S, E>(simd, source, column + index * width, values.zeros[token]) };
-            for row in 0..ROWS {
-                let weight = S::f32s::splat(simd, block.weights[row].0[token]);
-                for half in 0..2 {
-                    totals[row][index][half] = weight.mul_add(parts[half], totals[row][index][half]);
+    assert!(tokens.end <= addresses.len().min(zeros.len()).min(TILE));
+    // A closure would not be sure to inline.
+    macro_rules! add {
+        ($token:expr) => {
+            // SAFETY: the token is below the end that was checked, and the rest is the caller's promise.
+            unsafe {
+                let (source, zero) =
+                    (pointer(addresses.get_unchecked($token) + offset), *zeros.get_unchecked($token));
+                for index in 0..STEPS {
+                    let parts = step::<S, E>(simd, source, column + index * width, zero);
+                    for row in 0..ROWS {
+                        let weight = S::f32s::splat(simd, *block.weights[row].0.get_unchecked($token));
+                        for half in 0..2 {
+                            totals[row][index][half] = weight.mul_add(parts[half], totals[row][index][half]);
+                        }
+                    }
                 }
             }
+        };
+    }
+    for turn in 0..tokens.len() / each {
+        pace.turn();
+        for index in 0..each {
+            add!(tokens.start + turn * each + index);
         }
+    }
+    if !tokens.len().is_multiple_of(each) {
+        add!(tokens.end - 1);
     }
     for row in 0..ROWS {
         for vector in 0..2 * STEPS {
