@@ -1,4 +1,4 @@
-"""What is timed. On CUDA, these are the cases of `warpcell bench`."""
+"""What is timed. These come from the cases of `warpcell bench`."""
 
 import csv
 from dataclasses import dataclass, replace
@@ -55,18 +55,27 @@ def _case(row: dict[str, str]) -> Case:
     )
 
 
+def _listed() -> list[Case]:
+    with CASES_FILE.open(newline="") as file:
+        return [_case(row) for row in csv.DictReader(file)]
+
+
 def cuda_cases() -> list[Case]:
     """Each case with a shared prefix comes again, with every request in pages of its own."""
-    with CASES_FILE.open(newline="") as file:
-        cases = [_case(row) for row in csv.DictReader(file)]
+    cases = _listed()
     shared = [case for case in cases if case.shared_prefix]
     return cases + [
         replace(case, name=f"{case.name}-unshared", shared_prefix=0, control=True) for case in shared
     ]
 
 
-CPU_CASES = [
-    Case(f"{kv_dtype}-{name}", lengths, kv_dtype=kv_dtype)
-    for name, lengths in (("1x4k", (4096,)), ("8x2k", (2048,) * 8))
-    for kv_dtype in ("f32", "f16", "bf16", "fp8", "int8", "int4")
-]
+def cpu_cases() -> list[Case]:
+    """The plain GQA cases in both 16-bit types, and two of them with each other cache."""
+    plain = [case for case in _listed() if case.kind == "decode" and case.kv_dtype == "bf16" and not case.mla]
+    few = [case for case in plain if case.name in ("llama8b-8x2k", "mha-1x1k")]
+    chosen = dict.fromkeys(("bf16", "f16"), plain) | dict.fromkeys(("f32", "fp8", "int8", "int4"), few)
+    return [
+        replace(case, name=f"{kv_dtype}-{case.name}", kv_dtype=kv_dtype)
+        for kv_dtype, cases in chosen.items()
+        for case in cases
+    ]

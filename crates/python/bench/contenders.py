@@ -1,5 +1,6 @@
 """warpcell, and PyTorch's own attention, which gets the easier job of a contiguous cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,15 +32,21 @@ def _warpcell(p: Problem, declare_prefix: bool = True) -> Call:
 
 
 def _suits_pytorch(case: Case) -> bool:
-    uniform = len(set(case.lengths)) == 1 and (case.q_tokens == 1 or case.is_prompt)
-    return uniform and case.kv_dtype in FLOATS and not (case.mla or case.fused or case.shared_prefix)
+    plain = (case.q_tokens == 1 or case.is_prompt) and not (case.mla or case.fused or case.shared_prefix)
+    return plain and case.kv_dtype in FLOATS
 
 
-def _contiguous(p: Problem) -> list[tuple[Tensor, Tensor]]:
-    def gather(cache: Tensor) -> Tensor:
-        return cache[p.table.long()].flatten(1, 2)[:, : p.case.lengths[0]].transpose(1, 2).contiguous()
+def _suits_one_call(case: Case) -> bool:
+    return _suits_pytorch(case) and len(set(case.lengths)) == 1
 
-    return [(gather(k), gather(v)) for k, v in p.caches]
+
+def _unpaged(p: Problem, q: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Call:
+    """One call for each run of requests of the same length, so that nothing is padded."""
+    copies = p.contiguous
+    if len(copies[0]) == 1:
+        return lambda i: attend(q, *copies[i][0])
+    queries = q.split_with_sizes([len(k) for k, _ in copies[0]])
+    return lambda i: torch.cat([attend(part, *run) for part, run in zip(queries, copies[i], strict=True)])
 
 
 def _sdpa(backend: str, p: Problem) -> Call:
@@ -48,24 +55,24 @@ def _sdpa(backend: str, p: Problem) -> Call:
     torch.backends.cuda.enable_cudnn_sdp(backend == "cudnn")
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_math_sdp(False)
-    q, caches, causal = (
-        torch.unflatten(p.q, 0, (p.batch, -1)).transpose(1, 2),
-        _contiguous(p),
-        p.case.is_prompt,
+    q, causal = torch.unflatten(p.q, 0, (p.batch, -1)).transpose(1, 2), p.case.is_prompt
+    call = _unpaged(
+        p, q, partial(scaled_dot_product_attention, scale=p.scale, is_causal=causal, enable_gqa=True)
     )
-    attend = partial(scaled_dot_product_attention, q, scale=p.scale, is_causal=causal, enable_gqa=True)
-    return (lambda i: attend(*caches[i]).transpose(1, 2)) if causal else lambda i: attend(*caches[i])
+    return (lambda i: call(i).transpose(1, 2)) if causal else call
+
+
+def _folded(p: Problem) -> Tensor:
+    """A KV head's query heads pose as its query tokens, so the cache is read once."""
+    return torch.unflatten(p.q, 1, (p.case.kv_heads, -1))
 
 
 def _sdpa_folded(p: Problem) -> Call:
-    """A KV head's query heads pose as its query tokens, so the cache is read once."""
-    q, caches = torch.unflatten(p.q, 1, (p.case.kv_heads, -1)), _contiguous(p)
-    return lambda i: scaled_dot_product_attention(q, *caches[i], scale=p.scale)
+    return _unpaged(p, _folded(p), partial(scaled_dot_product_attention, scale=p.scale))
 
 
 def _matmul_folded(p: Problem) -> Call:
-    q, caches = torch.unflatten(p.q, 1, (p.case.kv_heads, -1)), _contiguous(p)
-    return lambda i: (q @ caches[i][0].mT * p.scale).softmax(-1) @ caches[i][1]
+    return _unpaged(p, _folded(p), lambda q, k, v: (q @ k.mT * p.scale).softmax(-1) @ v)
 
 
 _WARPCELL = {
@@ -75,7 +82,7 @@ _WARPCELL = {
     ),
 }
 ON_CUDA = _WARPCELL | {
-    f"sdpa-{backend}": Contender(_suits_pytorch, partial(_sdpa, backend)) for backend in ("flash", "cudnn")
+    f"sdpa-{backend}": Contender(_suits_one_call, partial(_sdpa, backend)) for backend in ("flash", "cudnn")
 }
 ON_CPU = _WARPCELL | {
     "sdpa-gqa": Contender(_suits_pytorch, partial(_sdpa, "flash")),

@@ -24,7 +24,7 @@ import flashinfer_peers
 import timing
 import torch
 import warpcell
-from cases import CPU_CASES, Case, cuda_cases
+from cases import Case, cpu_cases, cuda_cases
 from problem import Contender, Problem
 
 Record = dict[str, Any]
@@ -72,7 +72,8 @@ def _measure(contender: Contender, p: Problem) -> Record:
     # Some peers round q and the weights to fp8 too.
     if not error < (0.1 if p.case.kv_dtype == "fp8" else 0.01):
         raise ValueError(f"wrong result: relative error {error:.3g}")
-    times = (timing.cuda_times if p.device == "cuda" else timing.cpu_times)(call, p.bytes, p.copies)
+    on_cuda = p.device == "cuda"
+    times = timing.cuda_times(call, p.bytes, p.copies) if on_cuda else {"us": timing.cpu_us(call, p.copies)}
     warpcell.check_faults()
     return {name: round(us, 2) for name, us in times.items()} | {"error": float(f"{error:.2g}")}
 
@@ -107,10 +108,10 @@ def _work(args: argparse.Namespace, cases: list[Case], field: dict[str, Contende
         if not pending:
             continue
         problem = Problem(case, args.device)
-        row["bytes"] = problem.bytes
+        row |= {"bytes": problem.bytes, "cache": case.kv_dtype}
         for name, run in pending.items():
             results.attempt(row["runs"], name, partial(run, problem))
-        print(f"{case.name:20}", " | ".join(_summary(*run) for run in row["runs"].items()), flush=True)
+        print(f"{case.name:24}", " | ".join(_summary(*run) for run in row["runs"].items()), flush=True)
         del problem
         torch.cuda.empty_cache()
 
@@ -136,7 +137,7 @@ def main() -> None:
         )
         flashinfer_peers.forbid_compiling()
     else:
-        cases, field = CPU_CASES, contenders.ON_CPU
+        cases, field = cpu_cases(), contenders.ON_CPU
     cases = [case for case in cases if args.case.search(case.name)]
     field = {name: contender for name, contender in field.items() if args.only.search(name)}
     if not cases or not field:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 # The copies of a cache together exceed every level of the memory hierarchy, as a model's layers do.
 ROTATION_BYTES = 400 << 20
+DRAWN_ROWS = 1024
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 STORAGE = FLOATS | {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
 
@@ -43,7 +45,7 @@ class Problem:
         row_bytes = self.columns * self.kv_dtype.itemsize + (0 if self.kv_dtype.is_floating_point else 8)
         tokens = sum(case.lengths) - (self.batch - 1) * case.shared_prefix
         self.bytes = tokens * case.kv_heads * row_bytes * (1 if case.mla else 2)
-        self.copies = min(200, max(4, ROTATION_BYTES // self.bytes))
+        self.copies = min(200, max(4 if device == "cuda" else 1, ROTATION_BYTES // self.bytes))
         self.caches = [self._cache() for _ in range(self.copies)]
         self.scales = [] if self.kv_dtype.is_floating_point else [self._scales() for _ in self.caches]
 
@@ -64,8 +66,12 @@ class Problem:
         shape = (self.pages, self.case.page_size, self.case.kv_heads, self.columns)
 
         def side() -> Tensor:
-            if self.kv_dtype.is_floating_point:
+            if self.kv_dtype.is_floating_point and self.device == "cuda":
                 return self._draw(*shape).to(self.kv_dtype)
+            if self.kv_dtype.is_floating_point:
+                # Drawing every number would take a CPU longer than the timing does.
+                rows = self._draw(DRAWN_ROWS, self.columns).to(self.kv_dtype).view(torch.uint8)
+                return torch.embedding(rows, torch.randint(DRAWN_ROWS, shape[:-1])).view(self.kv_dtype)
             return torch.randint(256, shape, dtype=torch.uint8, device=self.device).view(self.kv_dtype)
 
         k = side()
@@ -80,7 +86,7 @@ class Problem:
     def _rows(self, side: int, request: int) -> Tensor:
         """A request's keys or values in the first copy, as float32."""
         pages = self.page_lists[request].long()
-        rows = self.caches[0][side].view(torch.uint8)[pages].view(self.kv_dtype)
+        rows = self.caches[0][side].view(torch.uint8).index_select(0, pages).view(self.kv_dtype)
         if self.case.kv_dtype == "int4":
             rows = torch.stack([rows & 15, rows >> 4], dim=-1).flatten(-2)
         rows = rows.float()
@@ -88,6 +94,21 @@ class Problem:
             pairs = self.scales[0][side][pages]
             rows = (rows - pairs[..., :1]) * pairs[..., 1:]
         return rows.flatten(0, 1)[: self.case.lengths[request]]
+
+    @cached_property
+    def contiguous(self) -> list[list[tuple[Tensor, Tensor]]]:
+        """For each copy and each run of requests of one length, (k, v) as [requests, kv_heads, length, dim]."""
+        runs = [(length, len(list(run))) for length, run in groupby(self.case.lengths)]
+        tables = self.table.split_with_sizes([count for _, count in runs])
+
+        def gather(cache: Tensor, table: Tensor, length: int) -> Tensor:
+            rows = cache.new_empty(len(table), self.case.kv_heads, length, self.columns)
+            for target, pages in zip(rows, table[:, : -(-length // self.case.page_size)], strict=True):
+                target.copy_(cache.index_select(0, pages).flatten(0, 1)[:length].transpose(0, 1))
+            return rows
+
+        parts = [(table, length) for table, (length, _) in zip(tables, runs, strict=True)]
+        return [[(gather(k, *part), gather(v, *part)) for part in parts] for k, v in self.caches]
 
     def _rotated(self, rows: Tensor, position: int) -> Tensor:
         (cos, sin), (first, second) = self.cos_sin[position].chunk(2), rows.float().chunk(2, dim=-1)

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     kind: str
     size: int
     runs: dict[str, dict[str, Any]]
+    cache: str = ""
 
     def time(self, contender: str | None, clock: str = "us") -> float | None:
         return self.runs.get(contender or "", {}).get(clock)
@@ -114,10 +115,22 @@ def _cpu_table(rows: list[Row]) -> str:
     return _table(columns, map(line, rows))
 
 
+def _cpu_means(rows: list[Row]) -> str:
+    def line(cache: str) -> list[str]:
+        own = [row for row in rows if row.cache == cache]
+        shares = [share for row in own if (share := row.share("warpcell"))]
+        gains = [gain for row in own if (gain := row.gain(PYTORCH))]
+        cells = [_text(cache), str(len(shares)), f"{statistics.geometric_mean(shares):.0%}" if shares else ""]
+        return cells + [f"{of(gains):.2f}x" if gains else "" for of in (statistics.geometric_mean, min)]
+
+    columns = ["Cache", "Cases", "Of the limit, geometric mean", "Gain, geometric mean", "Least gain"]
+    return _table(columns, map(line, dict.fromkeys(row.cache for row in rows)))
+
+
 def markdown(results: dict[str, Any], rows: list[Row]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = [_text(f"{results['machine']}; {versions}.") + " Microseconds a call; losses are in bold."]
-    sections += _cuda_sections(rows) if results["device"] == "cuda" else [_cpu_table(rows)]
+    sections += _cuda_sections(rows) if results["device"] == "cuda" else [_cpu_table(rows), _cpu_means(rows)]
     failures = (
         (row.name, name, run["failed"]) for row in rows for name, run in row.runs.items() if "failed" in run
     )
@@ -175,7 +188,10 @@ def main() -> None:
     parser.add_argument("--svg", type=Path, help="where to write the plot")
     args = parser.parse_args()
     results = json.loads(args.results.read_text("utf-8-sig"))
-    rows = [Row(name, case["kind"], case["bytes"], case["runs"]) for name, case in results["cases"].items()]
+    rows = [
+        Row(name, case["kind"], case["bytes"], case["runs"], case.get("cache", ""))
+        for name, case in results["cases"].items()
+    ]
     print(markdown(results, rows))
     if args.svg:
         plot(results["machine"], rows, args.svg)

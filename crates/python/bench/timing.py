@@ -12,6 +12,7 @@ from warpcell import _native
 Work = Callable[[int], object]
 # Past this size an eager loop waits for the GPU, not for Python.
 EAGER_BYTES = 4 << 20
+CPU_SECONDS = 0.2
 READ_KERNEL = r"""
 extern "C" __global__ void read_all(const uint4* data, long long n, unsigned* sink) {
   long long step = (long long)gridDim.x * blockDim.x;
@@ -57,7 +58,7 @@ def apart_us(work: Work, copies: int) -> float:
     return graph_us(lambda i: (work(i), word.fill_(1)), copies) - separator_us
 
 
-def loop_us(work: Work, copies: int, calls: int, finish: Callable[[], None] = lambda: None) -> float:
+def loop_us(work: Work, copies: int, calls: int, finish: Callable[[], None]) -> float:
     """A plain Python loop, by the wall clock."""
     order, times = [i % copies for i in range(calls)], []
     for _ in range(7):
@@ -77,9 +78,17 @@ def cuda_times(work: Work, size: int, copies: int) -> dict[str, float]:
     return times
 
 
-def cpu_times(work: Work, size: int, copies: int) -> dict[str, float]:
-    time.sleep(0.3)  # The last contender's threads spin for a while before they sleep.
-    return {"us": loop_us(work, copies, max(copies, (256 << 20) // size))}
+def cpu_us(work: Work, copies: int) -> float:
+    """Single calls by the wall clock: at least five, unless they are slow. The first copy is warm, so it goes last."""
+    time.sleep(0.05)  # The last contender's threads spin for a while before they sleep.
+    times: list[float] = []
+    total = 0.0
+    while total < (CPU_SECONDS if len(times) >= 5 else 3 * CPU_SECONDS):
+        start = time.perf_counter()
+        work((len(times) + 1) % copies)
+        times.append(time.perf_counter() - start)
+        total += times[-1]
+    return statistics.median_low(times) * 1e6
 
 
 def cuda_read_us(size: int, copies: int) -> float:
@@ -102,7 +111,7 @@ def cuda_read_us(size: int, copies: int) -> float:
 
 def cpu_read_us(size: int, copies: int) -> float:
     """The faster of warpcell's threaded read loop and PyTorch's sum, over `size` contiguous bytes."""
-    floats = torch.rand(copies, size // 4).unbind()
+    floats = torch.ones(copies, size // 4).unbind()
     raw = [row.numpy().tobytes() for row in floats]
     readers: list[Work] = [lambda i: _native.read_bytes(raw[i]), lambda i: floats[i].sum()]
-    return min(cpu_times(reader, size, copies)["us"] for reader in readers)
+    return min(cpu_us(reader, copies) for reader in readers)

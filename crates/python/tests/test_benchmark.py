@@ -12,8 +12,8 @@ UNRULY_PEERS = """
 import os, time, cases, contenders, peers, problem
 
 problem.ROTATION_BYTES, peers.LIMIT_SECONDS = 0, 3
-peers.CPU_CASES = [cases.Case("tiny", (40,))]
-peers.timing.cpu_times = lambda *_: {"us": 1.0}
+peers.cpu_cases = lambda: [cases.Case("tiny", (40, 40, 7))]
+peers.timing.cpu_us = lambda *_: 1.0
 unruly = {
     "raises": lambda p: 1 / 0,
     "crashes": lambda p: os._exit(1),
@@ -70,3 +70,19 @@ def test_the_report_shows_losses_and_keeps_names_as_text(need, tmp_path):
     assert "geometric mean 2.00x of 2 cases, 1 lost" in table
     report.plot("a GPU", rows, tmp_path / "plot.svg")
     assert "<a|$b$>" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()
+
+
+def test_the_cpu_report_has_a_mean_for_each_cache_type(need):
+    need("matplotlib")
+    import report
+
+    def row(cache, **times):
+        return report.Row("case", "decode", 1, {name: {"us": us} for name, us in times.items()}, cache)
+
+    peers = {"sdpa-slow": 9, "matmul-fast": 4}
+    rows = [row("bf16", read=1, warpcell=ours, **peers) for ours in (1, 4)] + [
+        row("int4", read=1, warpcell=5)
+    ]
+    table = report.markdown({"device": "cpu", "machine": "a CPU", "versions": {}}, rows)
+    assert "| bf16 | 2 | 50% | 2.00x | 1.00x |" in table
+    assert "| int4 | 1 | 20% |  |  |" in table
