@@ -98,17 +98,15 @@ DEVICE u32 count_tiles(const Work& work) {
   return __shfl_sync(kAllLanes, divide_up(work.key_end - work.key_begin, TILE), 0);
 }
 
-// Starts to stage the block's queries, as one group of copies, and describes their rows. Only the panels that
-// are rotated, or not aligned, go through registers.
-template <u32 kThreads>
-DEVICE void stage_queries(const AttentionParams& p, const Work& work, Queries& queries, QueryRow* rows,
-                          u32 thread) {
+// Called by the loader's threads. Starts to stage the block's queries, as one group of copies, and describes
+// their rows. Only the panels that are rotated, or not aligned, go through registers.
+DEVICE void stage_queries(const AttentionParams& p, const Work& work, Queries& queries, QueryRow* rows) {
 #pragma unroll 1
-  for (u32 index = thread / kLinePieces; index < ROWS; index += kThreads / kLinePieces) {
+  for (u32 index = threadIdx.x / kLinePieces; index < ROWS; index += TILE) {
     QueryRow row = describe_row(p, work, index, 1);
     row.factor = 1;  // `set_scores` applies it
     const u64 source = row_of(p.q, row.request, row.token, row.head);
-    const u32 piece = thread % kLinePieces;
+    const u32 piece = threadIdx.x % kLinePieces;
     u8* target = &queries.bytes[Queries::offset(index, piece)];
     const u32 copied = source % 16 ? 0 : p.rotation.pairs ? 2 * p.rotation.offset / kLineBytes : kPanels;
 #pragma unroll

@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // The queries pass through the stage that is filled last.
   Queries& staged = reinterpret_cast<Queries&>(shared.ring[STAGES - 1]);
   TileLoader loader(p, work, shared.ring, shared.pages, count_tiles(work));
-  loader.prepare([&] { stage_queries<THREADS>(p, work, staged, shared.rows, threadIdx.x); });
+  loader.prepare([&] { stage_queries(p, work, staged, shared.rows); });
 #pragma unroll 1
   for (u32 stage = 0; stage < STAGES - 1; ++stage) loader.refill(stage);
   wait_for_copies<STAGES - 1>();

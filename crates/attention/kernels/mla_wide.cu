@@ -1,11 +1,11 @@
-// Latent attention for 64 query rows a block, on sm_90a, which is bound by arithmetic.
+// Latent attention for up to 64 query rows a block, on sm_90a.
 //
 // One warpgroup scores: it keeps most of the queries in registers, which leaves shared memory for a deep ring
 // of tiles. Two more load the tiles, and each sums half of the value columns. They multiply one tile's values
-// while the first does the next tile's softmax, so the tensor cores have work throughout:
+// while the scorer does the next tile's softmax:
 //
-//   scorer   | keys 1      | softmax 1 | keys 2      | softmax 2 |
-//   summers           | values 0, refill |      | values 1, refill |
+//   scorer   | softmax 0, keys 1 | softmax 1, keys 2 | softmax 2, keys 3 |
+//   summers                 | values 0, refill  | values 1, refill  |
 #include "hopper.cuh"
 #include "mla.cuh"
 
@@ -40,7 +40,7 @@ struct Shared {
   };
   Handover handovers[2];
   TileLoader::Pages pages;
-  CopyBarrier arrivals[STAGES];
+  CopyBarrier arrivals[STAGES], query_arrival;
   Work work;
   Rendezvous rendezvous;
   QueryRow rows[ROWS];
@@ -48,8 +48,8 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // All three warpgroups meet once a tile, when the scorer has issued MEETING_STEP of its products. Then the
-// last tile's weights are handed over, and the stage before the last is free. The
-// summers start no sooner so as not to delay the softmax.
+// last tile's weights are handed over, and the stage before the last is free. Any sooner, and the summers'
+// products would hold up the scorer's, then leave the tensor cores idle during its softmax.
 DEVICE void meet() { meet_at_barrier<1, THREADS>(); }
 
 DEVICE u32 next_stage(u32 stage) { return stage + 1 < STAGES ? stage + 1 : 0; }
@@ -72,10 +72,8 @@ DEVICE void give_handover(Handover& handover, float2 shrink, const u32 (&weights
 
 DEVICE void run_scorer(const AttentionParams& p, Shared& shared, u32 tiles) {
   const Work work = shared.work;
-  const u32 thread = threadIdx.x % kWarpgroupSize;
-  stage_queries<kWarpgroupSize>(p, work, shared.staged.queries, shared.rows, thread);
-  wait_for_copies<0>();
-  meet_at_barrier<2, kWarpgroupSize>();
+  meet();
+  shared.query_arrival.await(0);
   u32 held[kHeldSteps][4];
 #pragma unroll
   for (u32 step = 0; step < kHeldSteps; ++step)
@@ -151,7 +149,9 @@ DEVICE void run_summer(const AttentionParams& p, Shared& shared, u32 tiles, u32 
   const Work& work = shared.work;
   TileLoader loader(p, work, shared.ring, shared.pages, tiles);
   const auto refill = [&](u32 stage) { loader.refill(stage), shared.arrivals[stage].arrive_after_copies(); };
-  loader.prepare([] {});
+  loader.prepare([&] { stage_queries(p, work, shared.staged.queries, shared.rows); });
+  shared.query_arrival.arrive_after_copies();
+  meet();
 #pragma unroll 1
   for (u32 stage = 0; stage < STAGES - 1; ++stage) {
     if (stage == kEarlyStages) meet();
@@ -195,6 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Work& work = shared.work;
   if (threadIdx.x < STAGES) shared.arrivals[threadIdx.x].initialise(TileLoader::kThreads);
+  if (threadIdx.x == STAGES) shared.query_arrival.initialise(TileLoader::kThreads);
   Scheduler<THREADS, kPlannedRows, TILE>{p, shared.schedule, shared.work}.run();
   if (work.rows == 0) return;
   Rendezvous::start(p, work);

@@ -22,10 +22,6 @@ const MOST_RAGGED_FUSED_TOKENS: u32 = 256;
 /// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
 const INVARIANT_SPARE_BLOCKS: u32 = 128;
 
-pub(super) fn tune(name: &str, default: f32) -> f32 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 #[repr(u32)]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Pass {
@@ -160,11 +156,15 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         forced_splits: splitting.forced.unwrap_or(0),
         batch_invariant: invariant.into(),
         least_split_keys: if invariant { 4 * LEAST_SPLIT_KEYS } else { LEAST_SPLIT_KEYS >> bundle_shift },
-        merge_ratio: if machine.latent { mla::merge_speed() } else { 1. } * key_bytes as f32
+        merge_ratio: if machine.latent { mla::MERGE_SPEED } else { 1. } * key_bytes as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
         early_blocks: machine.multiprocessors,
-        early_keys: HANDOVER_BYTES / key_bytes,
+        early_keys: if machine.latent {
+            mla::early_keys(most_rows, machine.rows)
+        } else {
+            HANDOVER_BYTES / key_bytes
+        },
         handover_keys: HANDOVER_BYTES / key_bytes,
         ..Division::default()
     };
