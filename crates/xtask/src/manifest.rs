@@ -12,6 +12,9 @@ use crate::host::Host;
 use crate::matrix::{AXES, Library, PINS};
 use crate::{Workspace, files, tree};
 
+/// The version of the manifest's layout.
+const FORMAT: u32 = 1;
+
 pub const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 
 /// A cell is built from these and the crates. `matrix/sources.nix` has the same lists.
@@ -34,6 +37,7 @@ pub fn describe(workspace: &Workspace, cell: &Cell, host: &Host, tree: &Path) ->
         fields.remove("name");
     }
     manifest["cell"] = json!(cell.name());
+    manifest["format"] = json!(FORMAT);
     manifest["version"] = json!(env!("CARGO_PKG_VERSION"));
     manifest["source"] = json!(source_hash(&workspace.root)?);
     manifest["rust"] = json!(host.rust);
