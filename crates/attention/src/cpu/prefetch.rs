@@ -14,6 +14,8 @@ use crate::problem::{Cache, Plane};
 const FRACTION: u32 = 16;
 /// Memory whose translations share a line of the page table, with the smallest pages.
 const TRANSLATED: usize = 8 * 4096;
+/// In shorter spans, the share of a whole head of a tile would be fetched in one burst.
+const LONG_SPAN: usize = 4096;
 /// Spans fetched side by side, as the hardware runs only a little ahead of each. More would take registers.
 const STREAMS: usize = 2;
 
@@ -26,6 +28,8 @@ pub(super) struct Prefetcher {
     /// The most that a stream takes at once, which leaves some for the others.
     longest: usize,
     bytes_per_work: usize,
+    /// Whether spans are short, as with pages of a token or two.
+    scattered: bool,
 }
 
 impl Prefetcher {
@@ -43,6 +47,7 @@ impl Prefetcher {
         // A prefetch waits for its address to be translated. Asked for together, translations overlap.
         self.spans.iter().flat_map(|span| span.clone().step_by(TRANSLATED)).for_each(prefetch);
         self.spans.reverse();
+        self.scattered = bytes < self.spans.len() * LONG_SPAN;
         self.longest = bytes.div_ceil(STREAMS).next_multiple_of(LINE);
     }
 
@@ -89,6 +94,12 @@ impl Prefetcher {
         self.streams.iter_mut().map(mem::take).chain(self.spans.drain(..).rev()).for_each(fetch_now);
     }
 
+    /// How many of `loops` loops should share a [`Self::pace`]: all, which saves instructions, or one.
+    #[inline(always)]
+    pub fn loops_per_pace(&self, loops: usize) -> usize {
+        if self.scattered { 1 } else { loops }
+    }
+
     /// The share of `turns` turns of a loop, each of which does `work` multiply-adds and can fetch `lines`.
     #[inline(always)]
     pub fn pace(&mut self, turns: usize, work: usize, lines: usize) -> Pace {
@@ -129,6 +140,7 @@ fn fetch_now(span: Range<usize>) {
 
 /// Lets lines out singly, because a burst fills the core's miss queue and stalls the arithmetic behind it. With
 /// nothing to fetch it idles on a cached address, which costs less than a branch.
+#[derive(Default)]
 pub(super) struct Pace {
     /// The streams take turns.
     addresses: [usize; STREAMS],

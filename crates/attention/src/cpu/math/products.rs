@@ -98,8 +98,13 @@ pub(super) unsafe fn score<S: Lanes, E: Encoding, const ROWS: usize, const KEYS:
             assert!(count <= TILE && (2 * S::LANES..=stride).contains(&columns) && zeros.len() == count);
             let steps = columns / (2 * S::LANES);
             let loops = count.div_ceil(KEYS);
-            let mut pace = pace::<E>(prefetcher, loops * steps, ROWS, KEYS * 2 * S::LANES);
-            for first in (0..loops).map(|index| index * KEYS) {
+            let (together, mut paced, mut pace) = (prefetcher.loops_per_pace(loops), 0, Pace::default());
+            for index in 0..loops {
+                if index == paced {
+                    pace = self::pace::<E>(prefetcher, together * steps, ROWS, KEYS * 2 * S::LANES);
+                    paced += together;
+                }
+                let first = index * KEYS;
                 let mut rows = [(std::ptr::null(), 0.0); KEYS];
                 for key in 0..KEYS {
                     // Past the end, the last key is scored again.
@@ -153,14 +158,27 @@ pub(super) unsafe fn accumulate<S: Lanes, E: Encoding, const ROWS: usize, const 
             let (width, count) = (2 * S::LANES, values.addresses.len());
             let (steps, each) = (values.columns / width, tokens_per_turn(STEPS));
             assert!(values.columns <= sums.len() / ROWS);
-            let mut wide = pace::<E>(prefetcher, steps / STEPS * (count / each), ROWS, each * STEPS * width);
+            let together = prefetcher.loops_per_pace(steps / STEPS);
             for band in 0..count.div_ceil(BAND) {
                 let tokens = || band * BAND..count.min((band + 1) * BAND);
+                let mut done = 0;
                 // SAFETY: the caller's promise, and the columns fit in a row of `sums`.
                 unsafe {
-                    for index in 0..steps / STEPS {
-                        let column = index * STEPS * width;
-                        add_band::<S, E, ROWS, STEPS>(simd, values, tokens(), column, block, sums, &mut wide);
+                    while done < steps / STEPS {
+                        let turns = together * (tokens().len() / each);
+                        let mut wide = pace::<E>(prefetcher, turns, ROWS, each * STEPS * width);
+                        for column in (done..done + together).map(|index| index * STEPS * width) {
+                            add_band::<S, E, ROWS, STEPS>(
+                                simd,
+                                values,
+                                tokens(),
+                                column,
+                                block,
+                                sums,
+                                &mut wide,
+                            );
+                        }
+                        done += together;
                     }
                     for index in steps / STEPS * STEPS..steps {
                         let each = tokens_per_turn(1);
