@@ -80,7 +80,7 @@ def cuda_times(work: Work, size: int, copies: int) -> dict[str, float]:
 
 def cpu_us(work: Work, copies: int) -> float:
     """Single calls by the wall clock: at least five, unless they are slow. The first copy is warm, so it goes last."""
-    time.sleep(0.05)  # The last contender's threads spin for a while before they sleep.
+    time.sleep(0.3)  # OpenMP's threads spin for 0.2 s after PyTorch has used them, and would take a core.
     times: list[float] = []
     total = 0.0
     while total < (CPU_SECONDS if len(times) >= 5 else 3 * CPU_SECONDS):

@@ -23,6 +23,7 @@ use crate::problem::{Append, Attention, Merge, Plane, Splitting};
 /// # Safety
 /// `problem` must come from validation, on the stream's device.
 pub(crate) unsafe fn attention(stream: Stream, problem: &Attention, splitting: Splitting) -> Result<()> {
+    let problem = &plan::with_rows_spread(problem, splitting);
     let prepare = |pass| -> Result<(&Kernel, Plan)> {
         let kernel = attention_kernel(stream.gpu(), problem, splitting, pass)?;
         let multiprocessors = stream.gpu().properties().multiprocessors;

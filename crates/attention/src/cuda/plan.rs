@@ -93,6 +93,22 @@ impl Machine {
     }
 }
 
+/// With one KV head and one query token, a lone block would merge every split of every row. Posing as two KV heads at
+/// one address shares that between two blocks, and the second read comes from L2.
+pub(super) fn with_rows_spread(problem: &Attention, splitting: Splitting) -> Attention {
+    let mut spread = *problem;
+    let alone = problem.cache.kv_heads == 1 && problem.query_tokens() == 1 && problem.cache.v_in_k == 0;
+    if alone
+        && !splitting.batch_invariant
+        && (8..=16).contains(&problem.heads)
+        && problem.heads.is_multiple_of(2)
+    {
+        // Validation gives an axis of size 1 a stride of 0.
+        spread.cache.kv_heads = 2;
+    }
+    spread
+}
+
 /// Whether a pass over the shared prefix is right for this call, and worth its scratch memory.
 pub(super) fn shares_prefix(problem: &Attention, splitting: Splitting) -> bool {
     problem.requests.shared_prefix > 0
@@ -203,7 +219,8 @@ fn plan_prefix(problem: &Attention, division: Division, machine: Machine) -> Pla
 fn spare_blocks(units: u64, machine: Machine) -> u64 {
     let filling = u64::from(machine.filling_blocks());
     if 2 * units <= filling {
-        return filling - units;
+        // Blocks left over would idle, and upset the placing of the next kernel's.
+        return filling / units * units - units;
     }
     // The fewest splits that keep the multiprocessors evenly loaded, as kernels bound by arithmetic need.
     let is_even = |splits: &u64| 100 * units * splits >= 85 * (units * splits).next_multiple_of(filling);

@@ -23,6 +23,11 @@ pub(super) fn add(list: &mut List) {
             .with(|spec| spec.bias = Bias::StandardAlibi);
         list.attend(format!("indexing/{heads}-heads-on-{kv_heads}"), spec);
     }
+    for cache in [BF16, warpcell::DType::F8E4M3, warpcell::DType::I8] {
+        let spec =
+            Spec::new(cache, &[300]).heads(8, 1).fused_step().with(|spec| spec.bias = Bias::StandardAlibi);
+        list.attend(format!("indexing/{cache}-one-query-on-one-kv-head"), spec);
+    }
     for heads in [4, 8] {
         list.attend(format!("indexing/mla-with-{heads}-heads"), Spec::new(F16, &[33]).mla(heads));
     }
