@@ -20,7 +20,7 @@ DEVICE void store(const Params& p, u32 token, u32 side, u32 head) {
                                                                    number % cache.pages_per_request)
                                                   : PageEntry{number, 0};
 
-  const NewRow row{p.format, row_of(p.new_kv[side], 0, token, head), side, head, -1};
+  const NewRow row{p.format, new_row_of(p.new_kv, side, 0, token, head), side, head, -1};
   store_row(cache, cache.format, page, place, row, Rotation{}, p.faults);
 }
 #else

@@ -17,7 +17,7 @@ struct Operands {
   // Integer operands are codes minus this, so that they are centred on 0.
   static constexpr float kCentre = kFormat == Format::kInt4 ? 8 : 0;
   // Operands are codes over this.
-  static constexpr float kUnit = kFormat == Format::kFp8 && __CUDA_ARCH__ < 890 ? 256 : 1;
+  static constexpr float kUnit = kFormat == Format::kFp8 && !CONVERTS_FP8 ? 256 : 1;
 
   // Keys' 4-bit codes are used as they lie, as uncentred subnormals, which saves a subtraction. Values' are
   // not, because a long sum would show the rounding of their mean.
@@ -33,7 +33,7 @@ struct Operands {
 
   static DEVICE u32 part(u32 units, u32 i) {
     if constexpr (kFormat == Format::kFp8) {
-#if __CUDA_ARCH__ >= 890
+#if CONVERTS_FP8
       return fp8x2_to_f16x2(__byte_perm(units, 0, 0x3120) >> (16 * i));
 #else
       // The fields move into an f16's, whose exponent bias is 8 more. Adding 1 to NaN's all-ones code carries

@@ -4,6 +4,12 @@
 #include "rope.cuh"
 #include "schedule.cuh"
 
+// NVRTC 12.9 and 13.0 fail at random, for SM 100 and later, on `new_kv[side]` with a run-time side.
+DEVICE u64 new_row_of(const Plane (&new_kv)[2], u32 side, u32 request, u32 token, u32 head) {
+  return side == kKeys ? row_of(new_kv[kKeys], request, token, head)
+                       : row_of(new_kv[kValues], request, token, head);
+}
+
 struct NewRow {
   Format format;
   u64 source;
@@ -56,7 +62,7 @@ DEVICE void store_own_row(const AttentionParams& p, Format stored, const Request
   const PageEntry page = fetch_page(p, owner.request, token);
 
   const NewRow row{bits_of(stored) >= 16 ? stored : p.format,
-                   row_of(p.new_kv[side], owner.request, owner.token, head),
+                   new_row_of(p.new_kv, side, owner.request, owner.token, head),
                    side,
                    head,
                    side == kKeys ? owner.position : -1,

@@ -99,7 +99,10 @@ DEVICE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
   return y;
 }
 
-#if __CUDA_ARCH__ >= 890
+// CUDA 11.8 has the instruction for SM 90 alone.
+#define CONVERTS_FP8 (__CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ >= 12))
+
+#if CONVERTS_FP8
 DEVICE u32 fp8x2_to_f16x2(u16 codes) {
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));

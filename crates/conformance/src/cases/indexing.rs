@@ -1,6 +1,6 @@
 //! Tables, head ratios, sizes and strides off the beaten path.
 
-use warpcell::DType::{BF16, F16};
+use warpcell::DType::{BF16, F8E4M3, F16, I8};
 
 use super::List;
 use super::numerics::families;
@@ -23,7 +23,7 @@ pub(super) fn add(list: &mut List) {
             .with(|spec| spec.bias = Bias::StandardAlibi);
         list.attend(format!("indexing/{heads}-heads-on-{kv_heads}"), spec);
     }
-    for cache in [BF16, warpcell::DType::F8E4M3, warpcell::DType::I8] {
+    for cache in [BF16, F8E4M3, I8] {
         let spec =
             Spec::new(cache, &[300]).heads(8, 1).fused_step().with(|spec| spec.bias = Bias::StandardAlibi);
         list.attend(format!("indexing/{cache}-one-query-on-one-kv-head"), spec);
