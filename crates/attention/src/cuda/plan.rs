@@ -15,8 +15,10 @@ const MOST_FORCED_BYTES: u64 = 1 << 30;
 const BUNDLE_BYTES: u32 = 256;
 /// Half of a decode block's warps have a tile of a split this long.
 const LEAST_SPLIT_KEYS: u32 = 64;
-/// A block reads this much in the time that the next kernel takes to start and plan.
-const HANDOVER_BYTES: u32 = 64 << 10;
+/// The next kernel starts when a block has this much left to read. Any sooner, its prefetches delay those reads.
+const HANDOVER_BYTES: u32 = 32 << 10;
+/// About what a block can read from L2 while its own first reads of memory are on their way.
+const PREFETCH_BYTES: u32 = 64 << 10;
 /// Past this many tokens in all, one ragged request could have too many to store in the attention kernel.
 const MOST_RAGGED_FUSED_TOKENS: u32 = 256;
 /// Batch-invariant splitting cannot depend on the batch, so each request is given this many spare blocks.
@@ -165,6 +167,9 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
     let invariant = splitting.batch_invariant;
     let merged_rows = if invariant { problem.group() } else { most_rows }.min(machine.rows);
     let state_bytes = u64::from(merged_rows) * problem.state_row_bytes();
+    // Few units are split, and the next kernel can plan while they merge.
+    let units = problem.most_units(pass, problem.requests.batch, machine.rows);
+    let few = 2 * units <= u64::from(machine.filling_blocks());
     let division = Division {
         pass,
         bundle_shift,
@@ -175,13 +180,13 @@ pub(super) fn plan(problem: &Attention, splitting: Splitting, pass: Pass, machin
         merge_ratio: if machine.latent { mla::MERGE_SPEED } else { 1. } * key_bytes as f32
             / state_bytes as f32,
         slot_rows: most_rows.min(machine.rows),
-        early_blocks: machine.multiprocessors,
+        early_blocks: machine.multiprocessors * if few { 1 } else { 2 },
         early_keys: if machine.latent {
             mla::early_keys(most_rows, machine.rows)
         } else {
-            HANDOVER_BYTES / key_bytes
+            PREFETCH_BYTES / key_bytes
         },
-        handover_keys: HANDOVER_BYTES / key_bytes,
+        handover_keys: if few { HANDOVER_BYTES / 2 } else { HANDOVER_BYTES } / key_bytes,
         ..Division::default()
     };
     if pass == Pass::Prefix {
