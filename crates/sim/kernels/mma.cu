@@ -4,8 +4,8 @@
 #define MULTIPLY(shape, type, factors)                                                              \
   {                                                                                                 \
     u32 d[4], f[6];                                                                                 \
-    for (u32& sum : d) sum = probe.modest_float();                                                  \
-    for (u32& pair : f) pair = probe.modest_##type##x2();                                           \
+    for (u32 & sum : d) sum = probe.modest_float();                                                 \
+    for (u32 & pair : f) pair = probe.modest_##type##x2();                                          \
     asm("mma.sync.aligned." shape ".row.col.f32." #type "." #type ".f32 {%0, %1, %2, %3}, " factors \
         ", {%0, %1, %2, %3};"                                                                       \
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                            \
